@@ -1,0 +1,53 @@
+"""Backends by name. This package is the only one that imports Numba, CuPy or Triton, and only when asked to."""
+
+import re
+
+import numpy as np
+
+from .base import Backend, BackendUnavailableError
+from .operands import BFLOAT16, DType
+
+__all__ = ["NAMES", "Backend", "BackendUnavailableError", "choose_backend", "choose_dtype", "get_backend"]
+
+NAMES = ("cuda", "cpu", "cupy", "numpy")
+
+
+def get_backend(name: str | Backend = "auto", *, threads: int | None = None) -> Backend:
+    """The backend "cpu", "cuda", "cuda:N" or "auto", or the portable kernels alone, "numpy" or "cupy".
+
+    `threads` limits the "cpu" backend, which by default uses every core that the process may.
+    """
+    return choose_backend(name, threads)[0]
+
+
+def choose_backend(name: str | Backend, threads: int | None = None) -> tuple[Backend, str]:
+    """The backend, and why it is the one."""
+    if isinstance(name, Backend):
+        return name, "as asked"
+    if name == "auto":
+        try:
+            return get_backend("cuda"), "a GPU was found"
+        except BackendUnavailableError as error:
+            return get_backend("cpu", threads=threads), f"no usable GPU: {error.reason}"
+    if name == "cpu":
+        from .cpu import CpuBackend
+
+        return CpuBackend(threads), "as asked"
+    if name == "numpy":
+        from .portable import NumpyBackend
+
+        return NumpyBackend(), "as asked"
+    if match := re.fullmatch(r"(cuda|cupy)(?::(\d+))?", str(name)):
+        from .cuda import open_backend
+
+        return open_backend(int(match[2] or 0), tuned=match[1] == "cuda"), "as asked"
+    raise ValueError(f"backend must be auto, cpu, cuda, cuda:N, numpy or cupy, not {name!r}.")
+
+
+def choose_dtype(backend: Backend, precision: str) -> DType:
+    if precision == "auto":
+        precision = backend.best_precision
+    if precision not in backend.precisions:
+        allowed = ", ".join(backend.precisions)
+        raise ValueError(f"precision must be one of auto, {allowed} on this {backend.name} backend, not {precision!r}.")
+    return BFLOAT16 if precision == "bfloat16" else np.dtype(precision)

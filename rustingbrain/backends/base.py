@@ -1,0 +1,246 @@
+"""The seam between models and hardware: every kernel's signature, shapes and meaning.
+
+Activations are C-contiguous [rows, width] arrays, one row a token, sequence after sequence. A kernel's precision is
+the type of the activations that it is given. *Wide* is float32, or float64 for float64 activations. Indices are int32
+and were checked on the host. A backward kernel returns the gradient of its input and adds parameter gradients to the
+wide arrays that it is handed; None there means frozen. No kernel changes an argument unless it says so.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+
+from .operands import FLOAT32, Array, DType, Flat, Heads, RouterLoss, Routing, Weight, wide_dtype
+
+
+class BackendUnavailableError(RuntimeError):
+    """A GPU backend cannot run on this machine. The message says why, and what to install."""
+
+    def __init__(self, reason: str, advice: str = "") -> None:
+        super().__init__(reason, advice)
+        self.reason, self.advice = reason, advice
+
+    def __str__(self) -> str:
+        return f"No usable GPU: {self.reason}. {self.advice}".strip()
+
+
+class Backend(ABC):
+    """Memory and kernels for one device. Subclass a concrete backend to replace a kernel."""
+
+    name: str
+    xp: Any
+    """The array module, NumPy or CuPy."""
+    precisions: tuple[str, ...]
+    best_precision: str = "float32"
+    """What "auto" means for a language model."""
+    logits_bytes: int = 64 << 20
+    """The vocabulary loss holds about this much of logits at a time."""
+
+    # Memory and execution
+
+    @abstractmethod
+    def describe(self) -> str:
+        """The hardware and the kernel path, in one line."""
+
+    @abstractmethod
+    def asarray(self, host: Any, dtype: Any = None) -> Array:
+        """A contiguous copy on the device."""
+
+    @abstractmethod
+    def to_numpy(self, array: Array) -> np.ndarray:
+        """A copy on the host, in the same type. Waits for the device."""
+
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        return self.xp.empty(shape, dtype)
+
+    def zeros(self, shape: tuple[int, ...], dtype: Any = FLOAT32) -> Array:
+        return self.xp.zeros(shape, dtype)
+
+    def rounded(self, value: Array, dtype: DType) -> Array | None:
+        """The narrow copy of master weights that products in `dtype` read, or None if they need none."""
+        return None if value.dtype == dtype else value.astype(dtype)
+
+    def active(self) -> AbstractContextManager[Any]:
+        """Kernels and `xp` code run inside this, which selects the device. It nests."""
+        return nullcontext()
+
+    def synchronize(self) -> None:  # noqa: B027 (a device that computes as it is called has nothing to wait for)
+        """Wait for all work sent so far."""
+
+    def repeatable(self, step: Callable[..., None]) -> Callable[..., None]:
+        """Wrap a function of device arrays as one of host arrays, whose shapes and types will never change.
+
+        `step` must do the same work on each call, and leave its results in arrays that outlive it: a backend may
+        record it once and replay the record, and may reuse its temporaries from call to call.
+        """
+        return lambda *host: step(*map(self.asarray, host))
+
+    # Products
+
+    @abstractmethod
+    def matmul(self, a: Array, b: Array) -> Array:
+        """Wide a @ b, for [..., m, k] and [..., k, n] with equal leading axes and any strides."""
+
+    @abstractmethod
+    def dense(self, x: Array, weight: Weight, bias: Array | None = None, wide: bool = False) -> Array:
+        """x [rows, in] @ weight.T + bias [out], in x's type or wide."""
+
+    @abstractmethod
+    def dense_backward(
+        self, dy: Array, x: Array, weight: Weight, dweight: Array | None, dbias: Array | None, dx: Array | None
+    ) -> None:
+        """Overwrites dx, unless it is None. dy and dx have x's type."""
+
+    @abstractmethod
+    def embedding(self, ids: Array, table: Weight, dtype: DType) -> Array:
+        """The rows of table [vocab, width] at ids [rows]."""
+
+    @abstractmethod
+    def embedding_backward(self, dy: Array, ids: Array, dtable: Array) -> None: ...
+
+    # Row by row
+
+    @abstractmethod
+    def add(self, a: Array, b: Array) -> Array:
+        """a + b, of one shape and type."""
+
+    @abstractmethod
+    def rms_norm(self, x: Array, branch: Array | None, gain: Array, eps: float) -> tuple[Array, Array, Array]:
+        """Returns total = x + branch (x itself without one), total * scale * gain, and scale.
+
+        scale, wide [rows], is 1 / sqrt(mean(total ** 2) + eps), of total as it is stored.
+        """
+
+    @abstractmethod
+    def rms_norm_backward(
+        self, dy: Array, dtotal: Array | None, total: Array, scale: Array, gain: Array, dgain: Array | None
+    ) -> Array:
+        """The gradient of x, which is also that of branch. dtotal is what reached total from its other users."""
+
+    @abstractmethod
+    def swiglu(self, gate_up: Array, row_scale: Array | None = None) -> Array:
+        """silu(gate) * up, for the two halves of [rows, 2 * hidden], times the wide row_scale [rows]."""
+
+    @abstractmethod
+    def swiglu_backward(self, dy: Array, gate_up: Array, row_scale: Array | None) -> tuple[Array, Array | None]:
+        """The gradients of gate_up and row_scale."""
+
+    @abstractmethod
+    def dropout(self, x: Array, rate: float, key: Array, site: int, first_row: int) -> Array:
+        """Zeroes a share `rate` of x and scales up the rest. It is its own backward.
+
+        The mask is a hash of key (int32 [1]), site, first_row + row and column, the same on every backend.
+        """
+
+    # Attention
+
+    @abstractmethod
+    def rope(self, qkv: Array, positions: Array, table: Array, heads: Heads, inverse: bool = False) -> None:
+        """Rotates queries and keys in place, pairing column i of a head with i + head_dim / 2.
+
+        table, wide [positions, head_dim], has cosines and then sines. The inverse rotation is the backward.
+        """
+
+    @abstractmethod
+    def attention(self, qkv: Array, heads: Heads, seq_len: int) -> tuple[Array, Array]:
+        """Causal softmax(q k.T / sqrt(head_dim)) v, [rows, q_width].
+
+        Also returns the scores' logsumexp, wide [batch, n_heads, seq_len], for the backward.
+        """
+
+    @abstractmethod
+    def attention_backward(self, dy: Array, qkv: Array, y: Array, lse: Array, heads: Heads, seq_len: int) -> Array: ...
+
+    @abstractmethod
+    def store_kv(self, qkv: Array, positions: Array, cache: Array, heads: Heads) -> None:
+        """Writes each row's keys and values to cache [batch, capacity, 2 * kv_width], at its position."""
+
+    @abstractmethod
+    def cached_attention(self, qkv: Array, positions: Array, cache: Array, heads: Heads) -> Array:
+        """Attention for one row a sequence, over the cache up to its position. Later entries are finite junk."""
+
+    # Mixture of experts
+
+    @abstractmethod
+    def route(self, logits: Array, k: int, renormalise: bool) -> Routing:
+        """Each token's k largest wide logits, ties to the lower index, gated by the softmax over all experts.
+
+        Indices stay in range even for logits that are not finite.
+        """
+
+    @abstractmethod
+    def route_backward(self, dgates: Array, routing: Routing, loss: RouterLoss | None, dtype: DType) -> Array:
+        """The gradient of the logits in `dtype`, that of the router's own losses included."""
+
+    @abstractmethod
+    def expert_dense(self, x: Array, weight: Weight, routing: Routing) -> Array:
+        """[slots, out]: each slot's token row of x, times its expert's weight.T."""
+
+    @abstractmethod
+    def expert_dense_backward(
+        self, dy: Array, x: Array, weight: Weight, routing: Routing, dweight: Array | None
+    ) -> Array: ...
+
+    @abstractmethod
+    def expert_combine(self, x: Array, weight: Weight, routing: Routing) -> Array:
+        """[tokens, out]: each row of x [slots, in] times its expert's weight.T, summed by token. No gate is applied."""
+
+    @abstractmethod
+    def expert_combine_backward(
+        self, dy: Array, x: Array, weight: Weight, routing: Routing, dweight: Array | None
+    ) -> Array: ...
+
+    # Loss
+
+    @abstractmethod
+    def cross_entropy(self, logits: Array, targets: Array, losses: Array, gradient: bool) -> None:
+        """Writes each row's loss to the wide losses [rows] and, if asked, their gradient over the logits.
+
+        Both are zero for an ignored target.
+        """
+
+    def vocabulary_loss(
+        self, x: Array, head: Weight, targets: Array, losses: Array, dhead: Array | None, dx: Array | None
+    ) -> None:
+        """Cross-entropy of x @ head.T, forward and (unless dx is None) backward, a chunk of rows at a time."""
+        rows = len(x)
+        n_chunks = -(-rows * len(head.value) * x.dtype.itemsize // self.logits_bytes)
+        size = -(-rows // n_chunks)
+        for start in range(0, rows, size):
+            chunk = slice(start, start + size)
+            logits = self.dense(x[chunk], head)
+            self.cross_entropy(logits, targets[chunk], losses[chunk], dx is not None)
+            if dx is not None:
+                self.dense_backward(logits, x[chunk], head, dhead, None, dx[chunk])
+            del logits
+
+    # Update. Each one leaves flat.gradients zero and flat.rounded current, and changes nothing else if skipped.
+
+    @abstractmethod
+    def clip_gradient(self, gradients: Array, controls: Array, status: Array, max_norm: float) -> None:
+        """Takes the gradient's norm and updates `status`. A norm that is not finite skips the update."""
+
+    @abstractmethod
+    def sgd(
+        self, flat: Flat, velocity: Array | None, controls: Array, status: Array, momentum: float, decay: float
+    ) -> None:
+        """velocity = momentum * velocity + gradient; value -= lr * (velocity + decay * value)."""
+
+    @abstractmethod
+    def adamw(
+        self,
+        flat: Flat,
+        moments: tuple[Array, Array],
+        controls: Array,
+        status: Array,
+        betas: tuple[float, float],
+        eps: float,
+        decay: float,
+    ) -> None:
+        """Adam with bias correction and decoupled weight decay."""
+
+    def widen(self, x: Array) -> Array:
+        return x.astype(wide_dtype(x.dtype), copy=False)

@@ -1,0 +1,137 @@
+"""What kernels are given besides plain arrays."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+Array: TypeAlias = Any
+"""A NumPy or CuPy array, whichever the backend keeps."""
+
+DType: TypeAlias = np.dtype[Any]
+
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+FLOAT32: DType = np.dtype(np.float32)
+FLOAT64: DType = np.dtype(np.float64)
+
+IGNORED = -100
+"""The target of a position that takes no part in any loss."""
+
+
+def wide_dtype(dtype: DType) -> DType:
+    """The type of sums, statistics, master weights and weight gradients, for activations of `dtype`."""
+    return FLOAT32 if dtype == BFLOAT16 else dtype
+
+
+@dataclass(eq=False)
+class Weight:
+    """A matrix [out, in], or a stack of them [experts, out, in], with the forms that products read."""
+
+    value: Array
+    """The master copy, wide."""
+    rounded: Array | None = None
+    """The same in the activations' type, if that is narrower and the backend keeps such a copy."""
+    layouts: dict[Any, Any] = field(default_factory=dict)
+    """Whatever else the backend derives from `value`. Whoever writes `value` empties it."""
+
+    @property
+    def operand(self) -> Array:
+        return self.value if self.rounded is None else self.rounded
+
+
+@dataclass(frozen=True)
+class Heads:
+    """The columns of a fused Q/K/V row: `n_heads` queries, then `n_kv_heads` keys, then as many values."""
+
+    n_heads: int
+    n_kv_heads: int
+    head_dim: int
+    window: int | None = None
+    """A query sees this many positions, its own included; None is all earlier ones."""
+
+    @property
+    def group(self) -> int:
+        """Query head h reads key and value head h // group."""
+        return self.n_heads // self.n_kv_heads
+
+    @property
+    def q_width(self) -> int:
+        return self.n_heads * self.head_dim
+
+    @property
+    def kv_width(self) -> int:
+        return self.n_kv_heads * self.head_dim
+
+    @property
+    def width(self) -> int:
+        return self.q_width + 2 * self.kv_width
+
+
+@dataclass(frozen=True)
+class Routing:
+    """Each token's k experts. A *slot* is a row of the [tokens * k] list sorted by expert, then by token."""
+
+    logits: Array
+    """Wide [tokens, experts]."""
+    experts: Array
+    """int32 [tokens, k], most probable first."""
+    slots: Array
+    """int32 [tokens, k]: where each choice lies in the sorted list."""
+    tokens: Array
+    """int32 [slots]: the token of each slot."""
+    offsets: Array
+    """int32 [experts + 1]: expert e owns slots offsets[e] to offsets[e + 1], possibly none."""
+    gates: Array
+    """Wide [slots]."""
+    renormalise: bool
+
+
+@dataclass(frozen=True)
+class RouterLoss:
+    """The router's own losses, summed over the tokens whose target is not ignored.
+
+    A sequence with n such tokens adds n * balance * experts * sum(f * P), where f is each expert's share of the
+    sequence's assignments and P its mean probability. Each such token adds z * logsumexp(logits) ** 2.
+    """
+
+    targets: Array
+    """int32 [tokens]."""
+    seq_len: int
+    balance: float
+    z: float
+
+
+@dataclass(frozen=True)
+class Flat:
+    """All trainable parameters end to end, so that clipping and the update are one pass each."""
+
+    values: Array
+    gradients: Array
+    rounded: Array | None
+    """What `Backend.rounded` gave for `values`."""
+    n_decayed: int
+    """Weight decay applies to this many leading elements."""
+
+
+class Control(IntEnum):
+    """Places in the wide vector that the host sends with each step."""
+
+    LEARNING_RATE = 0
+    GRADIENT_SCALE = 1
+    """One over the step's real targets: gradients arrive as sums."""
+
+
+class Status(IntEnum):
+    """Places in the wide vector that `clip_gradient` keeps from step to step."""
+
+    NORM = 0
+    """Of the scaled gradient, before clipping."""
+    FACTOR = 1
+    """What the update multiplies the gradient by: scale and clipping together."""
+    UPDATES = 2
+    """Updates made, this step's included."""
+    SKIPPED = 3
+    SKIPPED_IN_A_ROW = 4
+    """Above zero exactly when this step's update is to be skipped."""

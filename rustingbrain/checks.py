@@ -1,0 +1,20 @@
+"""Checks of the numbers that users pass, with messages that name the parameter and what it allows."""
+
+import math
+from numbers import Integral, Real
+
+
+def whole_number(name: str, value: object, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
+
+
+def number(name: str, value: object, *, zero: bool = False, below: float = math.inf) -> float:
+    """A finite number above zero (or at it, with `zero`) and under `below`."""
+    if not isinstance(value, bool) and isinstance(value, Real):
+        result = float(value)
+        if 0 < result < below or (zero and result == 0):
+            return result
+    upper = "" if below == math.inf else f" and below {below:g}"
+    raise ValueError(f"{name} must be a number {'of at least' if zero else 'above'} 0{upper}, not {value!r}.")

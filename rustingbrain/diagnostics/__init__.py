@@ -1,0 +1,1 @@
+"""Checks and measurements that users can run on their own hardware."""

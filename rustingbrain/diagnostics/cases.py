@@ -1,0 +1,258 @@
+"""The one list of kernel cases. It drives finite differences, parity on every backend, and `rustingbrain check`.
+
+Sizes include 1, primes, and values just past each backend's tiles. A case asks its `Rig` for named inputs, runs
+operations on them, and returns the output; the rig then plays the backward and collects every gradient.
+"""
+
+import copy
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from ..backends.operands import IGNORED, Flat, Heads, RouterLoss, Routing, Status
+from ..nn import Tensor, ops
+from .rig import Rig
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    run: Callable[[Rig], Tensor | None]
+    differentiable: bool = True
+
+
+def _dense(rig: Rig, rows: int, n_in: int, n_out: int, bias: bool = False, wide: bool = False) -> Tensor:
+    weight = rig.parameter("weight", n_out, n_in)
+    return ops.dense(rig.tensor("x", rows, n_in), weight, rig.parameter("bias", n_out) if bias else None, wide)
+
+
+def _embedding(rig: Rig, rows: int, vocab: int, width: int) -> Tensor:
+    return ops.embedding(rig.run, rig.indices(rig.rng.integers(vocab, size=rows)), rig.parameter("table", vocab, width))
+
+
+def _add(rig: Rig, rows: int, width: int) -> Tensor:
+    x = rig.tensor("x", rows, width)
+    return x + rig.tensor("y", rows, width) + x
+
+
+def _rms_norm(rig: Rig, rows: int, width: int, branch: bool = True) -> Tensor:
+    x, gain = rig.tensor("x", rows, width), rig.parameter("gain", width)
+    total, y = ops.rms_norm(x, rig.tensor("branch", rows, width) if branch else None, gain, eps=0.1)
+    return total + y if branch else y
+
+
+def _swiglu(rig: Rig, rows: int, hidden: int, scaled: bool = False, spread: float = 2.0) -> Tensor:
+    gate_up = rig.tensor("gate_up", rows, 2 * hidden, std=spread)
+    return ops.swiglu(gate_up, rig.tensor("row_scale", rows, wide=True) if scaled else None)
+
+
+def _dropout(rig: Rig, rows: int, width: int) -> Tensor:
+    rig.run.dropout_key, rig.run.first_row = rig.indices([-123456789]), 7
+    return ops.dropout(rig.tensor("x", rows, width), 0.3)
+
+
+def _attention(rig: Rig, batch: int, seq: int, heads: Heads, spread: float = 1.0) -> Tensor:
+    angles = rig.rng.uniform(0, 2 * math.pi, (seq, heads.head_dim // 2))
+    table = rig.backend.asarray(np.concatenate([np.cos(angles), np.sin(angles)], axis=1).astype(np.float32), rig.wide)
+    qkv = rig.tensor("qkv", batch * seq, heads.width, std=spread)
+    return ops.attention(qkv, heads, seq, rig.indices(np.arange(batch * seq) % seq), table)
+
+
+def _cached_attention(rig: Rig, lengths: tuple[int, ...], heads: Heads) -> None:
+    batch, seq = len(lengths), max(*lengths, 1)
+    cache = rig.backend.zeros((batch, seq + 3, 2 * heads.kv_width), rig.run.dtype)
+    prompt, new = rig.array("prompt", batch * seq, heads.width), rig.array("new", batch, heads.width)
+    rig.backend.store_kv(prompt, rig.indices(np.arange(batch * seq) % seq), cache, heads)
+    rig.backend.store_kv(new, rig.indices(lengths), cache, heads)
+    rig.keep(cache=cache, y=rig.backend.cached_attention(new, rig.indices(lengths), cache, heads))
+
+
+def _targets(rig: Rig, rows: int, vocab: int) -> np.ndarray:
+    """With every fifth ignored."""
+    return np.where(np.arange(rows) % 5 == 3, IGNORED, rig.rng.integers(vocab, size=rows))
+
+
+def _router_loss(logits: np.ndarray, experts: np.ndarray, real: np.ndarray, loss: RouterLoss) -> float:
+    """`RouterLoss` as it is worded. The kernels compute only its gradient."""
+    lse, n_experts = np.log(np.exp(logits).sum(axis=1)), logits.shape[1]
+    total = loss.z * (lse[real] ** 2).sum()
+    for sequence in np.arange(len(logits)).reshape(-1, loss.seq_len):
+        if len(rows := sequence[real[sequence]]):
+            shares = np.bincount(experts[rows].ravel(), minlength=n_experts) / experts[rows].size
+            total += len(rows) * loss.balance * n_experts * shares @ np.exp(logits[rows] - lse[rows, None]).mean(axis=0)
+    return float(total)
+
+
+def _route(rig: Rig, batch: int, seq: int, n_experts: int, k: int, renormalise: bool = True) -> Tensor:
+    targets = _targets(rig, batch * seq, 9)
+    targets[seq : 2 * seq] = IGNORED
+    loss = RouterLoss(rig.indices(targets), seq, balance=0.5, z=0.1)
+    # Each token's logits lie well apart, so that no finite difference changes a choice.
+    ranks = rig.rng.permuted(np.tile(np.arange(n_experts), (batch * seq, 1)), axis=1)
+    logits = rig.tensor("logits", batch * seq, n_experts, wide=True, mean=ranks * 4 / n_experts, std=0.1 / n_experts)
+    routing, gates = ops.route(logits, k, renormalise, loss)
+    _keep_routing(rig, routing)
+    rig.extra_loss = _router_loss(
+        rig.backend.to_numpy(logits.data), rig.results["experts"].astype(int), targets >= 0, loss
+    )
+    return gates
+
+
+def _route_ties(rig: Rig, tokens: int, n_experts: int, k: int) -> None:
+    routing = rig.backend.route(rig.backend.asarray(rig.rng.integers(2, size=(tokens, n_experts)), rig.wide), k, True)
+    _keep_routing(rig, routing)
+    rig.keep(gates=routing.gates)
+
+
+def _keep_routing(rig: Rig, routing: Routing) -> None:
+    rig.keep(experts=routing.experts, slots=routing.slots, tokens=routing.tokens, offsets=routing.offsets)
+
+
+def _experts(
+    rig: Rig, tokens: int, n_experts: int, k: int, n_in: int, n_out: int, combine: bool, empty: tuple[int, ...] = ()
+) -> Tensor:
+    logits = rig.rng.permuted(np.tile(np.arange(n_experts), (tokens, 1)), axis=1)
+    logits[:, list(empty)] = -9
+    routing = rig.backend.route(rig.backend.asarray(logits, rig.wide), k, True)
+    x, weight = (
+        rig.tensor("x", tokens * k if combine else tokens, n_in),
+        rig.parameter("weight", n_experts, n_out, n_in),
+    )
+    return (ops.expert_combine if combine else ops.expert_dense)(x, weight, routing)
+
+
+def _vocabulary_loss(rig: Rig, rows: int, width: int, vocab: int, chunks: int = 1, spread: float = 1.0) -> None:
+    rig.run.backend = copy.copy(rig.backend)
+    rig.run.backend.logits_bytes = -(-rows * vocab * rig.run.dtype.itemsize // chunks)
+    x, head = rig.tensor("x", rows, width, std=spread / math.sqrt(width)), rig.parameter("head", vocab, width)
+    losses = rig.backend.empty((rows,), rig.wide)
+    ops.vocabulary_loss(x, head, rig.indices(_targets(rig, rows, vocab)), losses)
+    rig.keep(losses=losses)
+    rig.extra_loss = rig.results["losses"].sum()
+
+
+def _update(rig: Rig, size: int, rule: str, max_norm: float = 1.0) -> None:
+    """Four steps, of which the second has a gradient that is not finite."""
+    backend, values = rig.backend, rig.array("values", size, wide=True)
+    flat = Flat(
+        values, backend.zeros((size,), rig.wide), backend.rounded(values, rig.run.dtype), n_decayed=size * 2 // 3
+    )
+    moments = backend.zeros((size,), rig.wide), backend.zeros((size,), rig.wide)
+    status = backend.zeros((len(Status),), rig.wide)
+    for step in range(4):
+        mean = np.where(np.arange(size) == size // 2, np.nan if step == 1 else 0, 0)
+        flat.gradients[...] = rig.array(f"gradient {step}", size, wide=True, mean=mean)
+        controls = backend.asarray([0.125 * (step + 1), 0.25], rig.wide)
+        backend.clip_gradient(flat.gradients, controls, status, max_norm)
+        if rule == "adamw":
+            backend.adamw(flat, moments, controls, status, (0.9, 0.999), 1e-3, 0.1)
+        else:
+            backend.sgd(flat, moments[0] if rule == "momentum" else None, controls, status, 0.9, 0.1)
+    rig.keep(values=values, mean=moments[0], square=moments[1], gradients=flat.gradients)
+    rig.keep(operand=values if flat.rounded is None else flat.rounded)
+    rig.keep(**{place.name: status[place : place + 1] for place in Status})
+
+
+def _cases(run: Callable[..., Tensor | None], *variants: dict, differentiable: bool = True) -> list[Case]:
+    def label(value: object) -> str:
+        if isinstance(value, Heads):
+            return f"{value.n_heads}/{value.n_kv_heads}x{value.head_dim}" + (f"w{value.window}" if value.window else "")
+        return "+".join(map(str, value)) if isinstance(value, tuple) else str(value)
+
+    names = [",".join(f"{key}={label(value)}" for key, value in variant.items()) for variant in variants]
+    return [
+        Case(f"{run.__name__[1:]}:{name}", partial(run, **variant), differentiable)
+        for name, variant in zip(names, variants, strict=True)
+    ]
+
+
+CASES = [
+    *_cases(
+        _dense,
+        dict(rows=1, n_in=1, n_out=1),
+        dict(rows=1, n_in=131, n_out=197, bias=True),
+        dict(rows=3, n_in=64, n_out=70),
+        dict(rows=67, n_in=37, n_out=5, wide=True),
+        dict(rows=128, n_in=64, n_out=192),
+        dict(rows=211, n_in=130, n_out=101, bias=True),
+        dict(rows=13, n_in=2311, n_out=43),
+        dict(rows=2311, n_in=19, n_out=83),
+        dict(rows=11, n_in=24, n_out=2311),
+    ),
+    *_cases(_embedding, dict(rows=1, vocab=1, width=1), dict(rows=67, vocab=13, width=131)),
+    *_cases(_add, dict(rows=1, width=1), dict(rows=37, width=131)),
+    *_cases(
+        _rms_norm,
+        dict(rows=1, width=1),
+        dict(rows=67, width=131),
+        dict(rows=131, width=64, branch=False),
+        dict(rows=5, width=4099),
+    ),
+    *_cases(
+        _swiglu,
+        dict(rows=1, hidden=1),
+        dict(rows=37, hidden=131, scaled=True),
+        dict(rows=16, hidden=64, spread=60.0),
+        dict(rows=3, hidden=4099, scaled=True),
+    ),
+    *_cases(_dropout, dict(rows=1, width=7), dict(rows=37, width=131)),
+    *_cases(
+        _attention,
+        dict(batch=1, seq=1, heads=Heads(1, 1, 2)),
+        dict(batch=2, seq=37, heads=Heads(4, 2, 32)),
+        dict(batch=1, seq=67, heads=Heads(3, 1, 48)),
+        dict(batch=1, seq=128, heads=Heads(2, 2, 64)),
+        dict(batch=1, seq=131, heads=Heads(2, 1, 128)),
+        dict(batch=2, seq=19, heads=Heads(2, 1, 22), spread=2.0),
+        dict(batch=1, seq=263, heads=Heads(1, 1, 32, window=70)),
+        dict(batch=1, seq=67, heads=Heads(2, 1, 16, window=3)),
+        dict(batch=1, seq=601, heads=Heads(1, 1, 16)),
+    ),
+    *_cases(
+        _cached_attention,
+        dict(lengths=(0,), heads=Heads(1, 1, 2)),
+        dict(lengths=(131, 0, 37), heads=Heads(4, 2, 48)),
+        dict(lengths=(67, 2), heads=Heads(3, 1, 128, window=5)),
+        differentiable=False,
+    ),
+    *_cases(
+        _route,
+        dict(batch=1, seq=1, n_experts=1, k=1, renormalise=False),
+        dict(batch=3, seq=37, n_experts=7, k=2),
+        dict(batch=3, seq=131, n_experts=4, k=1, renormalise=False),
+        dict(batch=1, seq=5, n_experts=37, k=3, renormalise=False),
+    ),
+    *_cases(_route_ties, dict(tokens=67, n_experts=5, k=3), differentiable=False),
+    *_cases(
+        _experts,
+        *(
+            dict(**shape, combine=combine)
+            for combine in (False, True)
+            for shape in (
+                dict(tokens=1, n_experts=1, k=1, n_in=1, n_out=1),
+                dict(tokens=37, n_experts=5, k=2, n_in=67, n_out=131, empty=(0, 2, 4)),
+                dict(tokens=263, n_experts=3, k=2, n_in=64, n_out=32),
+                dict(tokens=5, n_experts=13, k=3, n_in=131, n_out=19),
+            )
+        ),
+    ),
+    *_cases(
+        _vocabulary_loss,
+        dict(rows=1, width=1, vocab=2),
+        dict(rows=37, width=24, vocab=131, chunks=3),
+        dict(rows=16, width=64, vocab=256, spread=3.0),
+        dict(rows=5, width=8, vocab=50257),
+    ),
+    *_cases(
+        _update,
+        dict(size=1, rule="adamw"),
+        dict(size=70001, rule="adamw"),
+        dict(size=131, rule="adamw", max_norm=math.inf),
+        dict(size=4099, rule="sgd", max_norm=1000.0),
+        dict(size=4099, rule="momentum"),
+        differentiable=False,
+    ),
+]

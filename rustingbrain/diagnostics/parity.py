@@ -1,0 +1,51 @@
+"""Holds a backend to the portable kernels in float64."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..backends import Backend, choose_dtype, get_backend
+from .cases import Case
+from .rig import Rig
+
+TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "bfloat16": 1e-2}
+"""Relative error in norm. Indices must be equal."""
+
+SMALLEST_NORM = 0.05
+"""Inputs are of size 1, so a result smaller than this is what cancellation left: its error counts against this."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    case: str
+    precision: str
+    error: float
+    worst: str
+    """The result with the largest error."""
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= TOLERANCES[self.precision]
+
+
+def results(case: Case, backend: Backend, precision: str) -> dict[str, np.ndarray]:
+    with backend.active():
+        rig = Rig(backend, choose_dtype(backend, precision))
+        rig.finish(case.run(rig))
+    return rig.results
+
+
+def relative_error(found: np.ndarray, wanted: np.ndarray) -> float:
+    if found.shape != wanted.shape or not np.isfinite(found).all():
+        return math.inf
+    if wanted.dtype.kind == "i":
+        return 0.0 if np.array_equal(found, wanted) else math.inf
+    return math.sqrt(np.square(found - wanted).sum() / max(np.square(wanted).sum(), SMALLEST_NORM**2))
+
+
+def compare(case: Case, backend: Backend, precision: str) -> Outcome:
+    found, wanted = results(case, backend, precision), results(case, get_backend("numpy"), "float64")
+    errors = {name: relative_error(found[name], wanted[name]) for name in wanted}
+    worst = max(errors, key=errors.__getitem__)
+    return Outcome(case.name, precision, errors[worst], worst)

@@ -1,0 +1,140 @@
+"""The language model's architecture."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from .. import nn
+from ..backends import Backend
+from ..backends.operands import IGNORED, Array, wide_dtype
+from ..nn import Pass, Positions, Tensor, ops
+from ..nn.attention import KvCache
+from ..nn.layers import INIT_STD
+from .config import LmConfig
+
+
+class Block(nn.Module):
+    """One decoder layer. A replacement takes the same arguments, here and when called."""
+
+    def __init__(self, config: LmConfig, layer: int) -> None:
+        # Every branch adds to the residual stream, so each starts smaller in a deeper model.
+        width, out_std = config.d_model, INIT_STD / math.sqrt(2 * config.n_layers)
+        self.attention_norm = nn.RmsNorm(width, config.norm_eps)
+        qk_norm_eps = config.norm_eps if config.qk_norm else None
+        self.attention = nn.Attention(width, config.heads, config.qkv_bias, qk_norm_eps, out_std)
+        self.ffn_norm = nn.RmsNorm(width, config.norm_eps)
+        self.ffn: nn.SwiGlu | nn.MixtureOfExperts = nn.SwiGlu(width, config.hidden, out_std)
+        if config.has_experts(layer):
+            routing = config.experts_per_token, config.renormalises, config.balance_loss, config.router_z_loss
+            self.ffn = nn.MixtureOfExperts(width, config.expert_hidden, config.n_experts, *routing, out_std)
+        self.dropout = nn.Dropout(config.dropout)
+
+    def __call__(self, residual: Tensor, branch: Tensor | None, positions: Positions) -> tuple[Tensor, Tensor]:
+        # The previous branch arrives unadded, so that its addition fuses into this norm.
+        residual, x = self.attention_norm(residual, branch)
+        residual, x = self.ffn_norm(residual, self.dropout(self.attention(x, positions)))
+        return residual, self.dropout(self.ffn(x) if isinstance(self.ffn, nn.SwiGlu) else self.ffn(x, positions))
+
+
+BlockType = Callable[[LmConfig, int], Any]
+
+
+def rope_table(config: LmConfig, length: int) -> np.ndarray:
+    """[length, head_dim]: the cosines, then the sines."""
+    head_dim, scaling = config.heads.head_dim, config.rope_scaling
+    speeds = config.rope_base ** (-np.arange(0, head_dim, 2) / head_dim)
+    if scaling is not None:
+        kept = np.zeros_like(speeds)
+        if scaling.original_seq_len is not None:
+            turns = scaling.original_seq_len * speeds / (2 * math.pi)
+            kept = np.interp(turns, [scaling.low_frequency_factor, scaling.high_frequency_factor], [0, 1])
+        speeds *= kept + (1 - kept) / scaling.factor
+    angles = np.arange(length)[:, None] * speeds
+    return np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
+
+
+class Transformer(nn.Model):
+    """Token ids in, logits or losses out."""
+
+    def __init__(
+        self,
+        config: LmConfig,
+        backend: str | Backend = "auto",
+        precision: str = "auto",
+        seed: int = 0,
+        *,
+        block: BlockType = Block,
+        threads: int | None = None,
+        weights: Mapping[str, np.ndarray] | None = None,
+    ) -> None:
+        if not isinstance(config, LmConfig):
+            raise ValueError(f"config must be an LmConfig, not {type(config).__name__}.")
+        self.config, self.block = config, block
+        self.embedding = nn.Embedding(config.vocab_size, config.d_model)
+        self.dropout = nn.Dropout(config.dropout)
+        self.layers = [block(config, layer) for layer in range(config.n_layers)]
+        self.norm = nn.RmsNorm(config.d_model, config.norm_eps)
+        self.head = self.embedding if config.tie_embeddings else nn.Dense(config.d_model, config.vocab_size)
+        super().__init__(backend, precision, seed, threads, weights)
+        self._rope_tables: dict[int, Array] = {}
+
+    def hidden(self, run: Pass, ids: Array, positions: Positions) -> Tensor:
+        """What the head sees, for flat ids."""
+        residual, branch = self.dropout(self.embedding(run, ids)), None
+        for layer in self.layers:
+            residual, branch = layer(residual, branch, positions)
+        return self.norm(residual, branch)[1]
+
+    def rope_table(self, length: int) -> Array:
+        """A table of at least `length` rows. Tables are kept, because a recorded step holds their addresses."""
+        rows = 1 << (length - 1).bit_length()
+        if rows not in self._rope_tables:
+            self._rope_tables[rows] = self.backend.asarray(rope_table(self.config, rows), wide_dtype(self.dtype))
+        return self._rope_tables[rows]
+
+    def positions(self, ids: Array, targets: Array | None = None, cache: KvCache | None = None) -> Positions:
+        """For whole sequences, ids [batch, seq]."""
+        seq_len = ids.shape[1]
+        indices = self.backend.xp.arange(ids.size, dtype=np.int32) % np.int32(seq_len)
+        return Positions(seq_len, indices, self.rope_table(seq_len), targets, cache)
+
+    def loss(self, run: Pass, inputs: Array, targets: Array, losses: Array) -> None:
+        targets = targets.ravel()
+        hidden = self.hidden(run, inputs.ravel(), self.positions(inputs, targets))
+        ops.vocabulary_loss(hidden, self.head.weight, targets, losses)
+
+    def logits(self, ids: Any) -> np.ndarray:
+        """NumPy float32 [batch, seq, vocab], for integer ids [batch, seq]."""
+        ids = self.check_ids("ids", ids)
+        with self.backend.active():
+            on_device = self.backend.asarray(ids)
+            hidden = self.hidden(Pass(self.backend, self.dtype), on_device.ravel(), self.positions(on_device))
+            logits = self.backend.to_numpy(ops.dense(hidden, self.head.weight, wide=True).data)
+        return logits.reshape(*ids.shape, -1)
+
+    def check_batch(self, inputs: Any, targets: Any) -> tuple[np.ndarray, np.ndarray]:
+        inputs, targets = self.check_ids("inputs", inputs), self.check_ids("targets", targets, ignorable=True)
+        if inputs.shape != targets.shape:
+            raise ValueError(f"inputs {inputs.shape} and targets {targets.shape} must have the same shape.")
+        return inputs, targets
+
+    def check_ids(self, name: str, ids: Any, ignorable: bool = False) -> np.ndarray:
+        """Kernels trust their indices, so every id passes through here."""
+        ids, config = np.asarray(ids), self.config
+        if ids.ndim != 2 or not ids.size or ids.dtype.kind not in "iu":
+            raise ValueError(f"{name} must be integers of shape [batch, seq], not {ids.dtype} of shape {ids.shape}.")
+        if ids.shape[1] > config.max_seq_len:
+            raise ValueError(f"{name} has sequences of {ids.shape[1]} tokens, past max_seq_len ({config.max_seq_len}).")
+        wrong = (ids < 0) | (ids >= config.vocab_size)
+        if ignorable:
+            wrong &= ids != IGNORED
+        if wrong.any():
+            row, column = np.argwhere(wrong)[0]
+            allowed = f"0 to {config.vocab_size - 1}" + (f", or {IGNORED} to ignore one" if ignorable else "")
+            raise ValueError(
+                f"{name}[{row}, {column}] is {ids[row, column]}, out of range: "
+                f"with vocab_size {config.vocab_size}, token ids are {allowed}."
+            )
+        return np.ascontiguousarray(ids, np.int32)

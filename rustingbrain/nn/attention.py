@@ -1,0 +1,66 @@
+"""Causal self-attention with rotary positions and a key/value cache."""
+
+from dataclasses import dataclass, field
+
+from ..backends.operands import Array, Heads
+from . import ops
+from .layers import INIT_STD, Dense, RmsNorm
+from .module import Module
+from .tape import Tensor
+
+
+@dataclass
+class KvCache:
+    """Keys and values by attention layer, [batch, capacity, 2 * kv_width] each, allocated when first written."""
+
+    capacity: int
+    layers: dict["Attention", Array] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Positions:
+    """How the rows of a pass form sequences."""
+
+    seq_len: int
+    indices: Array
+    """int32 [rows]: each row's place in its sequence."""
+    rope_table: Array
+    targets: Array | None = None
+    """int32 [rows] in training, where an ignored target marks padding."""
+    cache: KvCache | None = None
+    """With a cache, sequences either start at position 0 or add one row each to what it holds."""
+
+
+class Attention(Module):
+    """Grouped-query attention, with Q, K and V stored as one matrix."""
+
+    def __init__(
+        self, width: int, heads: Heads, bias: bool = False, qk_norm_eps: float | None = None, out_std: float = INIT_STD
+    ) -> None:
+        self.heads = heads
+        self.qkv = Dense(width, heads.width, bias)
+        self.out = Dense(heads.q_width, width, std=out_std)
+        self.q_norm = RmsNorm(heads.head_dim, qk_norm_eps) if qk_norm_eps else None
+        self.k_norm = RmsNorm(heads.head_dim, qk_norm_eps) if qk_norm_eps else None
+
+    def __call__(self, x: Tensor, positions: Positions) -> Tensor:
+        heads, qkv = self.heads, self.qkv(x)
+        if self.q_norm and self.k_norm:
+            q, k, v = ops.columns(qkv, [heads.q_width, heads.kv_width, heads.kv_width], heads.head_dim)
+            qkv = ops.joined([self.q_norm(q)[1], self.k_norm(k)[1], v], len(x.data))
+        if positions.cache and positions.seq_len == 1:
+            x.run.backend.rope(qkv.data, positions.indices, positions.rope_table, heads)
+            stored = self._store(qkv, positions, positions.cache)
+            return self.out(Tensor(x.run.backend.cached_attention(qkv.data, positions.indices, stored, heads), x.run))
+        y = ops.attention(qkv, heads, positions.seq_len, positions.indices, positions.rope_table)
+        if positions.cache:
+            self._store(qkv, positions, positions.cache)
+        return self.out(y)
+
+    def _store(self, qkv: Tensor, positions: Positions, cache: KvCache) -> Array:
+        backend = qkv.run.backend
+        if self not in cache.layers:
+            shape = len(qkv.data) // positions.seq_len, cache.capacity, 2 * self.heads.kv_width
+            cache.layers[self] = backend.zeros(shape, qkv.data.dtype)
+        backend.store_kv(qkv.data, positions.indices, cache.layers[self], self.heads)
+        return cache.layers[self]

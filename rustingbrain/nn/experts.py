@@ -1,0 +1,37 @@
+"""A mixture of SwiGLU experts."""
+
+from ..backends.operands import RouterLoss
+from . import ops
+from .attention import Positions
+from .layers import INIT_STD
+from .module import Module, Parameter
+from .tape import Tensor
+
+
+class MixtureOfExperts(Module):
+    """Sends each token to its k most probable experts, and drops none."""
+
+    def __init__(
+        self,
+        width: int,
+        hidden: int,
+        n_experts: int,
+        k: int,
+        renormalise: bool = True,
+        balance_loss: float = 0.01,
+        z_loss: float = 0.001,
+        out_std: float = INIT_STD,
+    ) -> None:
+        self.router = Parameter((n_experts, width), std=INIT_STD)
+        self.gate_up = Parameter((n_experts, 2 * hidden, width), std=INIT_STD)
+        self.down = Parameter((n_experts, width, hidden), std=out_std)
+        self.k, self.renormalise, self.balance_loss, self.z_loss = k, renormalise, balance_loss, z_loss
+
+    def __call__(self, x: Tensor, positions: Positions) -> Tensor:
+        loss = None
+        if positions.targets is not None:
+            loss = RouterLoss(positions.targets, positions.seq_len, self.balance_loss, self.z_loss)
+        routing, gates = ops.route(ops.dense(x, self.router, wide=True), self.k, self.renormalise, loss)
+        # Gating before the last product, not after, rides on SwiGLU's pass and leaves one array less to keep.
+        hidden = ops.swiglu(ops.expert_dense(x, self.gate_up, routing), gates)
+        return ops.expert_combine(hidden, self.down, routing)

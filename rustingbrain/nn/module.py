@@ -1,0 +1,132 @@
+"""Parameters, the modules that hold them, and the model that puts them on a device."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ..backends import Backend, choose_backend, choose_dtype
+from ..backends.operands import Array, Weight, wide_dtype
+from ..checks import whole_number
+from .tape import Pass
+
+
+@dataclass(eq=False)
+class Parameter:
+    """Numbers to learn, which start at normal(mean, std). They get memory when their model is built."""
+
+    shape: tuple[int, ...]
+    mean: float = 0.0
+    std: float = 0.0
+    trainable: bool = True
+    weight: Weight = field(init=False, repr=False)
+
+    @property
+    def value(self) -> Array:
+        return self.weight.value
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_matrix(self) -> bool:
+        """Matrices decay and are multiplied in the model's precision; gains and biases stay wide."""
+        return len(self.shape) > 1
+
+    def draw(self, rng: np.random.Generator) -> np.ndarray:
+        if not self.std:
+            return np.full(self.shape, self.mean, np.float32)
+        values = rng.standard_normal(self.shape, np.float32)
+        values *= self.std
+        values += self.mean
+        return values
+
+
+def _walk(name: str, value: object) -> Iterator[tuple[str, Parameter]]:
+    if isinstance(value, Parameter):
+        yield name, value
+    elif isinstance(value, Module | dict | list | tuple):
+        members = vars(value) if isinstance(value, Module) else value
+        for key, member in members.items() if isinstance(members, dict) else enumerate(members):
+            yield from _walk(f"{name}.{key}" if name else str(key), member)
+
+
+class Module:
+    """Anything with parameters. They are found in its attributes, through modules, lists and dicts."""
+
+    def parameters(self) -> dict[str, Parameter]:
+        """By dotted name. A shared parameter appears once, under its first name."""
+        names: dict[Parameter, str] = {}
+        for name, parameter in _walk("", self):
+            names.setdefault(parameter, name)
+        return {name: parameter for parameter, name in names.items()}
+
+    @property
+    def n_parameters(self) -> int:
+        return sum(parameter.size for parameter in self.parameters().values())
+
+
+class Model(Module):
+    """A module on a backend, which a Trainer can train. A subclass creates its layers, then calls this __init__."""
+
+    def __init__(
+        self,
+        backend: str | Backend = "auto",
+        precision: str = "auto",
+        seed: int = 0,
+        threads: int | None = None,
+        weights: Mapping[str, np.ndarray] | None = None,
+    ) -> None:
+        self.seed = whole_number("seed", seed, least=0)
+        self.backend, self.backend_reason = choose_backend(backend, threads)
+        self.dtype = choose_dtype(self.backend, precision)
+        self.storage: object = None
+        """Stands for the trainer whose flat buffer the parameters now lie in."""
+        rng = np.random.default_rng(self.seed)
+        with self.backend.active():
+            for name, parameter in self.parameters().items():
+                host = parameter.draw(rng) if weights is None else _fitting(name, parameter, weights[name])
+                value = self.backend.asarray(host, wide_dtype(self.dtype))
+                rounded = self.backend.rounded(value, self.dtype) if parameter.is_matrix else None
+                parameter.weight = Weight(value, rounded)
+
+    @property
+    def precision(self) -> str:
+        return self.dtype.name
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """A copy of every parameter, by name."""
+        return {name: self.backend.to_numpy(parameter.value) for name, parameter in self.parameters().items()}
+
+    def load_state_dict(self, weights: Mapping[str, Any]) -> None:
+        """Overwrite every parameter. Nothing changes unless all names and shapes fit."""
+        parameters = self.parameters()
+        if odd := sorted(parameters.keys() ^ weights.keys()):
+            problem = "lack" if odd[0] in parameters else "have the unknown name"
+            raise ValueError(f"The weights {problem} {odd[0]!r} ({len(odd)} names differ from the model's).")
+        dtype = wide_dtype(self.dtype)
+        checked = {p: _fitting(name, p, np.asarray(weights[name], dtype)) for name, p in parameters.items()}
+        with self.backend.active():
+            for parameter, host in checked.items():
+                weight = parameter.weight
+                weight.value[...] = self.backend.asarray(host)
+                if weight.rounded is not None:
+                    weight.rounded[...] = weight.value
+                weight.layouts.clear()
+
+    def check_batch(self, inputs: Any, targets: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The batch as host arrays in the types that `loss` takes, or a ValueError."""
+        raise NotImplementedError
+
+    def loss(self, run: Pass, inputs: Array, targets: Array, losses: Array) -> None:
+        """Write each target's loss to the flat `losses`, and in training start the gradient of their sum."""
+        raise NotImplementedError
+
+
+def _fitting(name: str, parameter: Parameter, host: np.ndarray) -> np.ndarray:
+    if host.shape != parameter.shape:
+        raise ValueError(f"{name} has shape {host.shape}, but the model needs {parameter.shape}.")
+    return host

@@ -1,0 +1,166 @@
+"""Kernels as differentiable operations: each runs a forward kernel and records the backward one."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ..backends.operands import Array, Heads, RouterLoss, Routing
+from .module import Parameter
+from .tape import Pass, Tensor
+
+
+def op(forward: Callable[..., Array], backward: Callable[..., Any]) -> Callable[..., Tensor]:
+    """A new operation on tensors and parameters, in plain array code that runs on every backend.
+
+    `forward(xp, *inputs)` returns one array. `backward(xp, dy, *inputs)` returns the gradient of each input: an array
+    for a single input, else a tuple. `xp` is NumPy or CuPy. Both see wide arrays, and must not change them.
+    """
+
+    def apply(*inputs: Tensor | Parameter) -> Tensor:
+        tensors = [x if isinstance(x, Tensor) else None for x in inputs]
+        if not any(tensors):
+            raise ValueError("An operation needs at least one Tensor among its inputs.")
+        run = next(x.run for x in tensors if x)
+        arrays = [x.data if isinstance(x, Tensor) else x.value for x in inputs]
+        totals = [run.gradient(x) for x in inputs]
+
+        def narrow(array: Array) -> Array:
+            return array.astype(run.dtype, order="C", copy=False)
+
+        def play(dy: Array) -> list[Array]:
+            gradients = backward(run.backend.xp, *map(run.backend.widen, [dy, *arrays]))
+            gradients = gradients if isinstance(gradients, tuple | list) else (gradients,)
+            if (found := [g.shape for g in gradients]) != (wanted := [a.shape for a in arrays]):
+                raise ValueError(f"An operation's backward gave gradients of shapes {found} for inputs of {wanted}.")
+            for total, gradient in zip(totals, gradients, strict=True):
+                if total is not None:
+                    total += gradient
+            return [narrow(gradient) for gradient in gradients]
+
+        return run.record(play, tensors, narrow(forward(run.backend.xp, *map(run.backend.widen, arrays))))[0]
+
+    return apply
+
+
+def _check_width(x: Tensor, parameter: Parameter) -> None:
+    """Tuned kernels trust their shapes, and a user's own block can get one wrong."""
+    if x.data.ndim != 2 or x.data.shape[1] != parameter.shape[-1]:
+        raise ValueError(f"A layer that takes rows of width {parameter.shape[-1]} was given shape {x.data.shape}.")
+
+
+def dense(x: Tensor, weight: Parameter, bias: Parameter | None = None, wide: bool = False) -> Tensor:
+    _check_width(x, weight)
+    run, data = x.run, x.data
+
+    def backward(dy: Array) -> tuple[Array]:
+        dx = run.backend.empty(data.shape, data.dtype)
+        run.backend.dense_backward(dy, data, weight.weight, run.gradient(weight), run.gradient(bias), dx)
+        return (dx,)
+
+    return run.record(backward, [x], run.backend.dense(data, weight.weight, bias.value if bias else None, wide))[0]
+
+
+def embedding(run: Pass, ids: Array, table: Parameter) -> Tensor:
+    def backward(dy: Array) -> tuple[()]:
+        if (dtable := run.gradient(table)) is not None:
+            run.backend.embedding_backward(dy, ids, dtable)
+        return ()
+
+    return run.record(backward, [], run.backend.embedding(ids, table.weight, run.dtype))[0]
+
+
+def rms_norm(x: Tensor, branch: Tensor | None, gain: Parameter, eps: float) -> tuple[Tensor, Tensor]:
+    _check_width(x, gain)
+    if branch and branch.data.shape != x.data.shape:
+        raise ValueError(f"A branch of shape {branch.data.shape} cannot join a residual of shape {x.data.shape}.")
+    run = x.run
+    total, y, scale = run.backend.rms_norm(x.data, branch.data if branch else None, gain.value, eps)
+
+    def backward(dtotal: Array | None, dy: Array | None) -> tuple[Array, Array]:
+        dx = dtotal
+        if dy is not None:
+            dx = run.backend.rms_norm_backward(dy, dtotal, total, scale, gain.value, run.gradient(gain))
+        return dx, dx
+
+    residual, normed = run.record(backward, [x, branch], total, y)
+    return residual, normed
+
+
+def columns(x: Tensor, widths: list[int], piece: int) -> list[Tensor]:
+    """Cut x into runs of columns, and each run into rows of `piece` columns."""
+    run, rows, xp = x.run, len(x.data), x.run.backend.xp
+    starts = [sum(widths[:i]) for i in range(len(widths))]
+    parts = [xp.ascontiguousarray(x.data[:, s : s + w]).reshape(-1, piece) for s, w in zip(starts, widths, strict=True)]
+    return run.record(lambda *dparts: (xp.concatenate([d.reshape(rows, -1) for d in dparts], axis=1),), [x], *parts)
+
+
+def joined(parts: list[Tensor], rows: int) -> Tensor:
+    """The inverse of `columns`."""
+    run, piece = parts[0].run, parts[0].data.shape[1]
+    widths = [part.data.size // rows for part in parts]
+    whole = run.backend.xp.concatenate([part.data.reshape(rows, -1) for part in parts], axis=1)
+
+    def backward(dy: Array) -> list[Array]:
+        return [part.data for part in columns(Tensor(dy, Pass(run.backend, run.dtype)), widths, piece)]
+
+    return run.record(backward, parts, whole)[0]
+
+
+def swiglu(gate_up: Tensor, row_scale: Tensor | None = None) -> Tensor:
+    run, arrays = gate_up.run, (gate_up.data, row_scale.data if row_scale else None)
+    y = run.backend.swiglu(*arrays)
+    return run.record(lambda dy: run.backend.swiglu_backward(dy, *arrays), [gate_up, row_scale], y)[0]
+
+
+def dropout(x: Tensor, rate: float) -> Tensor:
+    run = x.run
+    if not rate or run.dropout_key is None:
+        return x
+    run.dropout_sites += 1
+    mask = rate, run.dropout_key, run.dropout_sites, run.first_row
+    return run.record(lambda dy: (run.backend.dropout(dy, *mask),), [x], run.backend.dropout(x.data, *mask))[0]
+
+
+def attention(qkv: Tensor, heads: Heads, seq_len: int, positions: Array, table: Array) -> Tensor:
+    """RoPE, which overwrites qkv, and then causal attention."""
+    run, data = qkv.run, qkv.data
+    run.backend.rope(data, positions, table, heads)
+    y, lse = run.backend.attention(data, heads, seq_len)
+
+    def backward(dy: Array) -> tuple[Array]:
+        dqkv = run.backend.attention_backward(dy, data, y, lse, heads, seq_len)
+        run.backend.rope(dqkv, positions, table, heads, inverse=True)
+        return (dqkv,)
+
+    return run.record(backward, [qkv], y)[0]
+
+
+def route(logits: Tensor, k: int, renormalise: bool, loss: RouterLoss | None) -> tuple[Routing, Tensor]:
+    """The routing, and its gates as a tensor."""
+    run = logits.run
+    routing = run.backend.route(logits.data, k, renormalise)
+    (gates,) = run.record(lambda d: (run.backend.route_backward(d, routing, loss, run.dtype),), [logits], routing.gates)
+    return routing, gates
+
+
+def _expert_product(
+    x: Tensor, weight: Parameter, routing: Routing, forward: Callable[..., Array], backward: Callable[..., Array]
+) -> Tensor:
+    _check_width(x, weight)
+    run, operands = x.run, (x.data, weight.weight, routing)
+    return run.record(lambda dy: (backward(dy, *operands, run.gradient(weight)),), [x], forward(*operands))[0]
+
+
+def expert_dense(x: Tensor, weight: Parameter, routing: Routing) -> Tensor:
+    return _expert_product(x, weight, routing, x.run.backend.expert_dense, x.run.backend.expert_dense_backward)
+
+
+def expert_combine(x: Tensor, weight: Parameter, routing: Routing) -> Tensor:
+    return _expert_product(x, weight, routing, x.run.backend.expert_combine, x.run.backend.expert_combine_backward)
+
+
+def vocabulary_loss(x: Tensor, head: Parameter, targets: Array, losses: Array) -> None:
+    """The last node of a pass: it computes its gradient along with the losses, and hands it to x."""
+    _check_width(x, head)
+    run = x.run
+    x.node.gradient = run.backend.empty(x.data.shape, x.data.dtype) if run.training else None
+    run.backend.vocabulary_loss(x.data, head.weight, targets, losses, run.gradient(head), x.node.gradient)

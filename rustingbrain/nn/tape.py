@@ -1,0 +1,77 @@
+"""Reverse-mode differentiation: operations record their backward, and the tape plays the records in reverse.
+
+A record holds only the arrays that its backward reads, and never a Tensor, so an activation is freed as soon as the
+last record that needs it has run.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..backends import Backend
+from ..backends.operands import Array, DType
+
+Backward = Callable[..., Sequence[Array | None]]
+"""From the gradient of each output (None if it went unused) to the gradient of each input."""
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """Where a tensor's gradient collects."""
+
+    gradient: Array | None = None
+
+
+@dataclass(eq=False)
+class Pass:
+    """One run of a model over one micro-batch."""
+
+    backend: Backend
+    dtype: DType
+    gradients: Mapping[Any, Array] | None = None
+    """Each trainable parameter's gradient, which the backward adds to. Without it nothing is recorded."""
+    dropout_key: Array | None = None
+    first_row: int = 0
+    """This micro-batch's place in the whole batch, so that dropout does not depend on the split."""
+    dropout_sites: int = 0
+    _records: list[tuple[Backward, list[Node | None], list[Node]]] = field(default_factory=list)
+
+    @property
+    def training(self) -> bool:
+        return self.gradients is not None
+
+    def gradient(self, parameter: Any) -> Array | None:
+        return self.gradients.get(parameter) if self.gradients else None
+
+    def record(self, backward: Backward, inputs: Sequence["Tensor | None"], *outputs: Array) -> list["Tensor"]:
+        """Wrap an operation's outputs and, in training, remember its backward."""
+        tensors = [Tensor(output, self) for output in outputs]
+        if self.training:
+            self._records.append((backward, [x.node if x else None for x in inputs], [y.node for y in tensors]))
+        return tensors
+
+    def backward(self) -> None:
+        """Play the tape, once the loss has given its input a gradient."""
+        while self._records:
+            self._play(*self._records.pop())
+
+    def _play(self, backward: Backward, inputs: list[Node | None], outputs: list[Node]) -> None:
+        if all(node.gradient is None for node in outputs):
+            return
+        for node, gradient in zip(inputs, backward(*(node.gradient for node in outputs)), strict=True):
+            if node is not None and gradient is not None:
+                node.gradient = gradient if node.gradient is None else self.backend.add(node.gradient, gradient)
+
+
+@dataclass(eq=False, slots=True)
+class Tensor:
+    """Activations [rows, width] in a pass."""
+
+    data: Array
+    run: Pass
+    node: Node = field(default_factory=Node)
+
+    def __add__(self, other: "Tensor") -> "Tensor":
+        if self.data.shape != other.data.shape:
+            raise ValueError(f"Tensors of shapes {self.data.shape} and {other.data.shape} cannot be added.")
+        return self.run.record(lambda dy: (dy, dy), [self, other], self.run.backend.add(self.data, other.data))[0]

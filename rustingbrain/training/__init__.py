@@ -1,0 +1,1 @@
+"""The one Trainer, its optimisers and schedules, and the loop around it."""

@@ -1,0 +1,49 @@
+"""Moves a model's trainable parameters into flat buffers."""
+
+from ..backends.operands import Array, Flat, Weight, wide_dtype
+from ..nn import Model, Parameter
+
+ALIGNMENT = 64
+"""Each parameter starts at a multiple of this many elements, which suits every vector unit and cuBLAS."""
+
+
+class FlatStorage:
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        trainable = [parameter for parameter in model.parameters().values() if parameter.trainable]
+        if not trainable:
+            raise ValueError("The model has no trainable parameter.")
+        self._starts: dict[Parameter, int] = {}
+        size = n_decayed = 0
+        for parameter in sorted(trainable, key=lambda parameter: not parameter.is_matrix):
+            self._starts[parameter] = size
+            size += -(-parameter.size // ALIGNMENT) * ALIGNMENT
+            if parameter.is_matrix:
+                n_decayed = size
+        values, gradients = (model.backend.zeros((size,), wide_dtype(model.dtype)) for _ in range(2))
+        self.flat = Flat(values, gradients, model.backend.rounded(values, model.dtype), n_decayed)
+        self.gradients = {parameter: self._view(gradients, parameter) for parameter in self._starts}
+        self._token = object()
+        self.attach()
+
+    def _view(self, buffer: Array, parameter: Parameter) -> Array:
+        start = self._starts[parameter]
+        return buffer[start : start + parameter.size].reshape(parameter.shape)
+
+    def attach(self) -> None:
+        """Make the parameters views of these buffers, if they lie elsewhere: another trainer may have taken them."""
+        if self.model.storage is self._token:
+            return
+        flat = self.flat
+        for parameter in self._starts:
+            value = self._view(flat.values, parameter)
+            value[...] = parameter.value
+            narrow = flat.rounded is not None and parameter.is_matrix
+            parameter.weight = Weight(value, self._view(flat.rounded, parameter) if narrow else None)
+        if flat.rounded is not None:
+            flat.rounded[...] = flat.values
+        self.model.storage = self._token
+
+    def mark_updated(self) -> None:
+        for parameter in self._starts:
+            parameter.weight.layouts.clear()

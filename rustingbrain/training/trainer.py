@@ -1,0 +1,146 @@
+"""The training step, written once for every model and backend."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..backends import Backend
+from ..backends.operands import IGNORED, Array, Status, wide_dtype
+from ..checks import number, whole_number
+from ..nn import Model, Pass
+from .evaluation import total_loss
+from .optimizers import AdamW, Optimizer
+from .schedules import Schedule
+from .storage import FlatStorage
+
+
+class Loss:
+    """A step's mean loss. It stays on the device until `float` asks for it."""
+
+    def __init__(self, backend: Backend, total: Array, n_targets: int) -> None:
+        self._backend, self._total, self.n_targets = backend, total, n_targets
+
+    def __float__(self) -> float:
+        return float(self._backend.to_numpy(self._total)) / max(self.n_targets, 1)
+
+    def __format__(self, spec: str) -> str:
+        return format(float(self), spec)
+
+    def __repr__(self) -> str:
+        return f"Loss({float(self):.6g})"
+
+
+class Trainer:
+    """Takes optimiser steps on a model.
+
+    A batch is cut into micro-batches of `micro_batch_size` sequences, which saves memory and changes the result by
+    rounding only. The whole gradient is clipped to `clip_norm`, unless that is None. `schedule` maps the step to a
+    multiple of the optimiser's learning rate.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        optimizer: Optimizer | None = None,
+        clip_norm: float | None = 1.0,
+        *,
+        micro_batch_size: int | None = None,
+        schedule: Schedule | None = None,
+    ) -> None:
+        self.model, self.schedule, self.steps = model, schedule, 0
+        self.optimizer = optimizer or AdamW()
+        if not isinstance(self.optimizer, Optimizer):
+            raise ValueError(f"optimizer must be one such as rb.AdamW(lr=3e-4), not {optimizer!r}.")
+        self.clip_norm = None if clip_norm is None else number("clip_norm", clip_norm)
+        self.micro_batch_size = None if micro_batch_size is None else whole_number("micro_batch_size", micro_batch_size)
+        backend, self._wide = model.backend, wide_dtype(model.dtype)
+        with backend.active():
+            self._storage = FlatStorage(model)
+            shape = self._storage.flat.values.shape
+            self._moments = [backend.zeros(shape, self._wide) for _ in range(self.optimizer.n_moments)]
+            self._status = backend.zeros((len(Status),), self._wide)
+        self._prepared: tuple[object, Callable[..., None], Array] | None = None
+
+    @property
+    def learning_rate(self) -> float:
+        """Of the next step."""
+        return self.optimizer.lr * (self.schedule(self.steps) if self.schedule else 1.0)
+
+    def step(self, inputs: Any, targets: Any) -> Loss:
+        """One update on integer arrays [batch, seq]. A target of -100 is ignored. Reads nothing from the device."""
+        inputs, targets = self.model.check_batch(inputs, targets)
+        backend, n_targets = self.model.backend, int(np.count_nonzero(targets != IGNORED))
+        controls = np.array([self.learning_rate, 1 / max(n_targets, 1)], self._wide)
+        dropout_key = np.random.SeedSequence([self.model.seed, self.steps]).generate_state(1).view(np.int32)
+        with backend.active():
+            self._storage.attach()
+            run_step, losses = self._step_for(inputs.shape, targets.size)
+            try:
+                run_step(inputs, targets, controls, dropout_key)
+            except BaseException:
+                self._storage.flat.gradients.fill(0)  # half a gradient must not leak into the next step
+                raise
+            finally:
+                self._storage.mark_updated()
+            self.steps += 1
+            return Loss(backend, losses.sum(), n_targets)
+
+    def evaluate(self, inputs: Any, targets: Any) -> float:
+        """The mean loss, without dropout and without an update."""
+        inputs, targets = self.model.check_batch(inputs, targets)
+        total, n_targets = total_loss(self.model, inputs, targets, self.micro_batch_size or len(inputs))
+        return total / max(n_targets, 1)
+
+    @property
+    def gradient_norm(self) -> float:
+        """Of the last step, before clipping."""
+        return self._read(Status.NORM)
+
+    @property
+    def skipped_updates(self) -> int:
+        """Steps that changed nothing, because their gradient was not finite."""
+        return int(self._read(Status.SKIPPED))
+
+    @property
+    def skipped_in_a_row(self) -> int:
+        return int(self._read(Status.SKIPPED_IN_A_ROW))
+
+    def _read(self, place: Status) -> float:
+        return float(self.model.backend.to_numpy(self._status)[place])
+
+    def _step_for(self, shape: tuple[int, ...], n_losses: int) -> tuple[Callable[..., None], Array]:
+        """The step for this batch shape and these settings. Only the latest is kept, since each holds its memory."""
+        settings = self.optimizer, self.clip_norm or math.inf, self.micro_batch_size or shape[0]
+        if self._prepared is None or self._prepared[0] != (shape, settings):
+            self._prepared = None
+            losses = self.model.backend.zeros((n_losses,), self._wide)
+            step = partial(_step, self._storage, self._moments, self._status, losses, *settings)
+            self._prepared = (shape, settings), self.model.backend.repeatable(step), losses
+        return self._prepared[1:]
+
+
+def _step(
+    storage: FlatStorage,
+    moments: list[Array],
+    status: Array,
+    losses: Array,
+    optimizer: Optimizer,
+    max_norm: float,
+    micro_batch_size: int,
+    inputs: Array,
+    targets: Array,
+    controls: Array,
+    dropout_key: Array,
+) -> None:
+    """All that the device does in a step. What changes from one step to the next arrives in the last four arrays."""
+    model, rows_each = storage.model, len(losses) // len(inputs)
+    for start in range(0, len(inputs), micro_batch_size):
+        stop = start + micro_batch_size
+        run = Pass(model.backend, model.dtype, storage.gradients, dropout_key, start * rows_each)
+        model.loss(run, inputs[start:stop], targets[start:stop], losses[start * rows_each : stop * rows_each])
+        run.backward()
+    model.backend.clip_gradient(storage.flat.gradients, controls, status, max_norm)
+    optimizer.update(model.backend, storage.flat, moments, controls, status)
