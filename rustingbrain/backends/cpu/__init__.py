@@ -1,0 +1,36 @@
+"""NumPy memory and Numba kernels, on one thread pool."""
+
+import numba
+
+from . import target
+from .attention import AttentionKernels
+from .cache import CacheKernels
+from .dense import DenseKernels
+from .elementwise import ElementwiseKernels
+from .experts import ExpertKernels
+from .loss import LossKernels
+from .norm import NormKernels
+from .routing import RoutingKernels
+from .update import UpdateKernels
+
+
+class CpuBackend(
+    AttentionKernels,
+    CacheKernels,
+    DenseKernels,
+    ElementwiseKernels,
+    ExpertKernels,
+    LossKernels,
+    NormKernels,
+    RoutingKernels,
+    UpdateKernels,
+):
+    name = "cpu"
+    precisions = ("float32", "bfloat16")
+    best_precision = "bfloat16" if target.NATIVE_BFLOAT16 else "float32"
+
+    def describe(self) -> str:
+        return (
+            f"{self.threads} thread{'s' * (self.threads > 1)}, Numba {numba.__version__} kernels for {target.NAME} "
+            f"({32 * target.LANES}-bit vectors, {'native' if target.NATIVE_BFLOAT16 else 'emulated'} bfloat16)"
+        )

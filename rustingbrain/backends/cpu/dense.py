@@ -1,0 +1,85 @@
+"""Dense layers and embeddings."""
+
+import numpy as np
+
+from ..operands import FLOAT32, Array, DType, Weight
+from .base import CpuBase, or_nothing, task_rows
+from .pool import kernel
+from .product import add_weight_gradient, packed_weight, product
+from .simd import at, load, splat, store, sum_lanes
+from .target import LANES
+
+FEW_ROWS = 8
+"""Up to here, float32 rows are multiplied by the weights as they lie: packing would cost more than the product."""
+
+
+@kernel
+def _dot_products(task: int, thread: int, size: int, weight: Array, x: Array, bias: Array, y: Array) -> None:
+    n = x.shape[1]
+    for column in task_rows(task, size, len(weight)):
+        w = at(weight, column)
+        for i in range(len(x)):
+            row, total = at(x, i), splat(0)
+            for j in range(0, n, LANES):
+                total += load(w, j, n) * load(row, j, n)
+            y[i, column] = sum_lanes(total) + (bias[column] if bias.size else 0)
+
+
+@kernel
+def _add_rows(task: int, thread: int, size: int, dy: Array, sums: Array) -> None:
+    n = dy.shape[1]
+    for j in range(0, n, LANES):
+        total = splat(0)
+        for i in task_rows(task, size, len(dy)):
+            total += load(at(dy, i), j, n)
+        store(at(sums, task), j, n, total)
+
+
+@kernel
+def _gather(task: int, thread: int, size: int, y: Array, ids: Array, table: Array) -> None:
+    n = y.shape[1]
+    for i in task_rows(task, size, len(y)):
+        for j in range(0, n, LANES):
+            store(at(y, i), j, n, load(at(table, ids[i]), j, n))
+
+
+@kernel
+def _scatter(task: int, thread: int, n_tasks: int, dy: Array, ids: Array, dtable: Array) -> None:
+    """Each id belongs to one task, so its row is summed in order and by one thread."""
+    n = dy.shape[1]
+    for i in range(len(dy)):
+        if ids[i] % n_tasks == task:
+            row = at(dtable, ids[i])
+            for j in range(0, n, LANES):
+                store(row, j, n, load(row, j, n) + load(at(dy, i), j, n))
+
+
+class DenseKernels(CpuBase):
+    def dense(self, x: Array, weight: Weight, bias: Array | None = None, wide: bool = False) -> Array:
+        y = self.empty((len(x), len(weight.value)), FLOAT32 if wide else x.dtype)
+        if len(x) <= FEW_ROWS and x.dtype == FLOAT32:
+            self._by_rows(_dot_products, weight.value, x, or_nothing(bias), y)
+            return y
+        packed = packed_weight(self.threads, weight, x.dtype, forward=True)
+        return product(self.threads, y, x, packed, np.array([0, len(x)], np.int32), bias=or_nothing(bias))
+
+    def dense_backward(
+        self, dy: Array, x: Array, weight: Weight, dweight: Array | None, dbias: Array | None, dx: Array | None
+    ) -> None:
+        offsets = np.array([0, len(x)], np.int32)
+        if dweight is not None:
+            add_weight_gradient(self.threads, dweight, dy, x, offsets)
+        if dbias is not None:
+            sums = self.empty((self._row_tasks(dy)[0], len(dbias)), FLOAT32)
+            self._by_rows(_add_rows, dy, sums)
+            dbias += sums.sum(axis=0)
+        if dx is not None:
+            product(self.threads, dx, dy, packed_weight(self.threads, weight, x.dtype, forward=False), offsets)
+
+    def embedding(self, ids: Array, table: Weight, dtype: DType) -> Array:
+        y = self.empty((len(ids), table.value.shape[1]), dtype)
+        self._by_rows(_gather, y, ids, table.value)
+        return y
+
+    def embedding_backward(self, dy: Array, ids: Array, dtable: Array) -> None:
+        _scatter(self.threads, self.threads, self.threads, dy, ids, dtable)

@@ -1,0 +1,81 @@
+"""Aligned arrays, and their reuse from one step to the next.
+
+A large array fresh from the system costs a page fault for each 4 KiB, which takes longer than most kernels do.
+"""
+
+import math
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+LINE = 64
+SMALL = 4096
+"""Bytes below which NumPy's own allocator does better."""
+
+
+def aligned_bytes(size: int, allocate: Callable[..., np.ndarray] = np.empty) -> np.ndarray:
+    block = allocate(size + LINE, np.uint8)
+    start = -block.__array_interface__["data"][0] % LINE
+    return block[start : start + size]
+
+
+class _Lease:
+    """The base of an array and of all its views. When the last of them goes, the block returns to its free list."""
+
+    __slots__ = ("__array_interface__", "_block", "_free")
+
+    def __init__(self, block: tuple[np.ndarray, dict[str, Any]], free: list[Any]) -> None:
+        self.__array_interface__, self._block, self._free = block[1], block, free
+
+    def __del__(self) -> None:
+        self._free.append(self._block)
+
+
+class Recycler:
+    """Free blocks by size. It holds what one step needs, since every step asks for the same sizes."""
+
+    def __init__(self) -> None:
+        self._free: dict[int, list[Any]] = defaultdict(list)
+
+    def take(self, size: int) -> np.ndarray:
+        free = self._free[size]
+        if free:
+            return np.asarray(_Lease(free.pop(), free))  # the most recent one may still be in cache
+        block = aligned_bytes(size)
+        return np.asarray(_Lease((block, block.__array_interface__), free))
+
+
+class _Current(threading.local):
+    recycler: Recycler | None = None
+
+
+_current = _Current()
+
+
+def empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if size < SMALL:
+        return np.empty(shape, dtype)
+    recycler = _current.recycler
+    return np.ndarray(shape, dtype, recycler.take(size) if recycler else aligned_bytes(size))
+
+
+def zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    return np.ndarray(shape, dtype, aligned_bytes(math.prod(shape) * np.dtype(dtype).itemsize, np.zeros))
+
+
+def recycling(step: Callable[..., None]) -> Callable[..., None]:
+    """Give a function its own recycler, which lives as long as the wrapper does."""
+    recycler = Recycler()
+
+    def run(*arguments: Any) -> None:
+        outer, _current.recycler = _current.recycler, recycler
+        try:
+            step(*arguments)
+        finally:
+            _current.recycler = outer
+
+    return run
