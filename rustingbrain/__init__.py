@@ -1,3 +1,60 @@
 """Train and run transformer language models on a CPU or an NVIDIA GPU."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 __version__ = "0.1.0"
+
+# Each public name loads its module when first used, so that importing the package, and `--help`, are instant.
+_HOMES = {
+    "Backend": "backends",
+    "BackendUnavailableError": "backends",
+    "get_backend": "backends",
+    "LmConfig": "models.config",
+    "RopeScaling": "models.config",
+    "Tokenizer": "data.tokenizer",
+    "Adam": "training.optimizers",
+    "AdamW": "training.optimizers",
+    "SGD": "training.optimizers",
+    "WarmupCosine": "training.schedules",
+    "Trainer": "training.trainer",
+    "DivergedError": "training.loop",
+    "TransformerLm": "api.lm",
+    "load": "api.lm",
+    "train": "api.training",
+    "check": "diagnostics.parity",
+    "info": "diagnostics.machine",
+}
+__all__ = ["nn", *_HOMES]
+
+if TYPE_CHECKING:
+    from . import nn as nn
+    from .api.lm import TransformerLm as TransformerLm
+    from .api.lm import load as load
+    from .api.training import train as train
+    from .backends import Backend as Backend
+    from .backends import BackendUnavailableError as BackendUnavailableError
+    from .backends import get_backend as get_backend
+    from .data.tokenizer import Tokenizer as Tokenizer
+    from .diagnostics.machine import info as info
+    from .diagnostics.parity import check as check
+    from .models.config import LmConfig as LmConfig
+    from .models.config import RopeScaling as RopeScaling
+    from .training.loop import DivergedError as DivergedError
+    from .training.optimizers import SGD as SGD
+    from .training.optimizers import Adam as Adam
+    from .training.optimizers import AdamW as AdamW
+    from .training.schedules import WarmupCosine as WarmupCosine
+    from .training.trainer import Trainer as Trainer
+
+
+def __getattr__(name: str) -> Any:
+    if name == "nn":
+        return import_module(".nn", __name__)
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""What users call: thin methods and functions over the rooms below."""

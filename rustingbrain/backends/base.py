@@ -38,6 +38,8 @@ class Backend(ABC):
     """What "auto" means for a language model."""
     logits_bytes: int = 64 << 20
     """The vocabulary loss holds about this much of logits at a time."""
+    micro_batch_tokens: int = 16384
+    """`fit` cuts a larger batch into micro-batches: more at a time would take memory and gain no speed."""
 
     # Memory and execution
 

@@ -1,0 +1,33 @@
+"""The command line. Each command makes one call that a Python user can make too, and prints the result."""
+
+import sys
+
+import typer
+
+from . import machine, models
+from .output import printable
+
+app = typer.Typer(
+    help="Train and run transformer language models on a CPU or an NVIDIA GPU.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(models.train)
+app.command()(models.generate)
+app.command("eval")(models.evaluate)
+app.command()(machine.info)
+app.command()(machine.check)
+
+
+def main() -> None:
+    try:
+        app(prog_name="rustingbrain")
+    except Exception as error:
+        from .. import BackendUnavailableError, DivergedError
+
+        if not isinstance(error, ValueError | OSError | MemoryError | BackendUnavailableError | DivergedError):
+            raise
+        print(f"Error: {printable(' '.join(str(error).splitlines())) or type(error).__name__}", file=sys.stderr)
+        sys.exit(1)

@@ -1,12 +1,13 @@
 """Holds a backend to the portable kernels in float64."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from ..backends import Backend, choose_dtype, get_backend
-from .cases import Case
+from .cases import CASES, Case
 from .rig import Rig
 
 TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "bfloat16": 1e-2}
@@ -49,3 +50,12 @@ def compare(case: Case, backend: Backend, precision: str) -> Outcome:
     errors = {name: relative_error(found[name], wanted[name]) for name in wanted}
     worst = max(errors, key=errors.__getitem__)
     return Outcome(case.name, precision, errors[worst], worst)
+
+
+def check(backend: str | Backend = "auto", precision: str | None = None) -> Iterator[Outcome]:
+    """Run every kernel case on this machine: in one precision, or by default in all that the backend trains in."""
+    device = get_backend(backend)
+    precisions = (
+        [choose_dtype(device, precision).name] if precision else [p for p in device.precisions if p != "float64"]
+    )
+    return (compare(case, device, precision) for precision in precisions for case in CASES)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from ..backends.operands import Heads
 from ..checks import number, whole_number
 
+MOST_LAYERS, MOST_EXPERTS, MOST_SIZE = 1024, 1024, 1 << 24
+
 
 @dataclass(frozen=True)
 class RopeScaling:
@@ -93,12 +95,13 @@ class LmConfig:
     def _check_each_field(self) -> None:
         """Also turns NumPy's numbers into Python's, which JSON can store."""
         optional = "n_kv_heads", "d_ff", "head_dim", "sliding_window", "expert_d_ff"
-        sizes = ["vocab_size", "d_model", "n_layers", "n_heads", "max_seq_len", "experts_per_token"]
+        sizes = ["vocab_size", "d_model", "n_heads", "max_seq_len", "experts_per_token"]
         sizes += [name for name in optional if getattr(self, name) is not None]
-        checked: dict[str, object] = {name: whole_number(name, getattr(self, name)) for name in sizes}
+        checked: dict[str, object] = {name: whole_number(name, getattr(self, name), most=MOST_SIZE) for name in sizes}
+        checked["n_layers"] = whole_number("n_layers", self.n_layers, most=MOST_LAYERS)
         checked |= {name: number(name, getattr(self, name)) for name in ("norm_eps", "rope_base")}
         checked |= {name: number(name, getattr(self, name), zero=True) for name in ("balance_loss", "router_z_loss")}
-        checked["n_experts"] = whole_number("n_experts", self.n_experts, least=0)
+        checked["n_experts"] = whole_number("n_experts", self.n_experts, least=0, most=MOST_EXPERTS)
         checked["dropout"] = number("dropout", self.dropout, zero=True, below=1)
         if self.moe_layers is not None:
             checked["moe_layers"] = tuple(sorted({whole_number("moe_layers", n, least=0) for n in self.moe_layers}))

@@ -1,7 +1,7 @@
 """The language model's architecture."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from ..backends.operands import IGNORED, Array, wide_dtype
 from ..nn import Pass, Positions, Tensor, ops
 from ..nn.attention import KvCache
 from ..nn.layers import INIT_STD
+from ..nn.module import WeightSource
 from .config import LmConfig
 
 
@@ -67,7 +68,7 @@ class Transformer(nn.Model):
         *,
         block: BlockType = Block,
         threads: int | None = None,
-        weights: Mapping[str, np.ndarray] | None = None,
+        weights: WeightSource | None = None,
     ) -> None:
         if not isinstance(config, LmConfig):
             raise ValueError(f"config must be an LmConfig, not {type(config).__name__}.")

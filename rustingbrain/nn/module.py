@@ -1,7 +1,7 @@
 """Parameters, the modules that hold them, and the model that puts them on a device."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,9 @@ from ..backends import Backend, choose_backend, choose_dtype
 from ..backends.operands import Array, Weight, wide_dtype
 from ..checks import whole_number
 from .tape import Pass
+
+WeightSource = Callable[[str, tuple[int, ...]], np.ndarray]
+"""Gives the stored parameter of that name and shape, in place of a random start."""
 
 
 @dataclass(eq=False)
@@ -78,7 +81,7 @@ class Model(Module):
         precision: str = "auto",
         seed: int = 0,
         threads: int | None = None,
-        weights: Mapping[str, np.ndarray] | None = None,
+        weights: WeightSource | None = None,
     ) -> None:
         self.seed = whole_number("seed", seed, least=0)
         self.backend, self.backend_reason = choose_backend(backend, threads)
@@ -88,7 +91,7 @@ class Model(Module):
         rng = np.random.default_rng(self.seed)
         with self.backend.active():
             for name, parameter in self.parameters().items():
-                host = parameter.draw(rng) if weights is None else _fitting(name, parameter, weights[name])
+                host = parameter.draw(rng) if weights is None else weights(name, parameter.shape)
                 value = self.backend.asarray(host, wide_dtype(self.dtype))
                 rounded = self.backend.rounded(value, self.dtype) if parameter.is_matrix else None
                 parameter.weight = Weight(value, rounded)
@@ -107,12 +110,14 @@ class Model(Module):
         if odd := sorted(parameters.keys() ^ weights.keys()):
             problem = "lack" if odd[0] in parameters else "have the unknown name"
             raise ValueError(f"The weights {problem} {odd[0]!r} ({len(odd)} names differ from the model's).")
-        dtype = wide_dtype(self.dtype)
-        checked = {p: _fitting(name, p, np.asarray(weights[name], dtype)) for name, p in parameters.items()}
+        arrays = {name: np.asarray(weights[name], wide_dtype(self.dtype)) for name in parameters}
+        for name, parameter in parameters.items():
+            if arrays[name].shape != parameter.shape:
+                raise ValueError(f"{name} has shape {arrays[name].shape}, but the model needs {parameter.shape}.")
         with self.backend.active():
-            for parameter, host in checked.items():
+            for name, parameter in parameters.items():
                 weight = parameter.weight
-                weight.value[...] = self.backend.asarray(host)
+                weight.value[...] = self.backend.asarray(arrays[name])
                 if weight.rounded is not None:
                     weight.rounded[...] = weight.value
                 weight.layouts.clear()
@@ -124,9 +129,3 @@ class Model(Module):
     def loss(self, run: Pass, inputs: Array, targets: Array, losses: Array) -> None:
         """Write each target's loss to the flat `losses`, and in training start the gradient of their sum."""
         raise NotImplementedError
-
-
-def _fitting(name: str, parameter: Parameter, host: np.ndarray) -> np.ndarray:
-    if host.shape != parameter.shape:
-        raise ValueError(f"{name} has shape {host.shape}, but the model needs {parameter.shape}.")
-    return host

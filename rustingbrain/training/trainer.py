@@ -91,7 +91,7 @@ class Trainer:
     def evaluate(self, inputs: Any, targets: Any) -> float:
         """The mean loss, without dropout and without an update."""
         inputs, targets = self.model.check_batch(inputs, targets)
-        total, n_targets = total_loss(self.model, inputs, targets, self.micro_batch_size or len(inputs))
+        total, n_targets = total_loss(self.model, inputs, targets)
         return total / max(n_targets, 1)
 
     @property

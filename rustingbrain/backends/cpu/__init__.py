@@ -28,6 +28,7 @@ class CpuBackend(
     name = "cpu"
     precisions = ("float32", "bfloat16")
     best_precision = "bfloat16" if target.NATIVE_BFLOAT16 else "float32"
+    micro_batch_tokens = 2048
 
     def describe(self) -> str:
         return (

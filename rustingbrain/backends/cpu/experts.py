@@ -22,30 +22,30 @@ def _sum_by_token(task: int, thread: int, size: int, y: Array, x: Array, slots: 
 
 class ExpertKernels(CpuBase):
     def expert_dense(self, x: Array, weight: Weight, routing: Routing) -> Array:
-        return self._by_expert(x, routing.tokens, weight, routing, forward=True)
+        return self._products(x, routing.tokens, weight, routing, forward=True)
 
     def expert_dense_backward(
         self, dy: Array, x: Array, weight: Weight, routing: Routing, dweight: Array | None
     ) -> Array:
         if dweight is not None:
             add_weight_gradient(self.threads, dweight, dy, x, routing.offsets, x_rows=routing.tokens)
-        return self._sum_by_token(self._by_expert(dy, NO_ROWS, weight, routing, forward=False), routing)
+        return self._summed(self._products(dy, NO_ROWS, weight, routing, forward=False), routing)
 
     def expert_combine(self, x: Array, weight: Weight, routing: Routing) -> Array:
-        return self._sum_by_token(self._by_expert(x, NO_ROWS, weight, routing, forward=True), routing)
+        return self._summed(self._products(x, NO_ROWS, weight, routing, forward=True), routing)
 
     def expert_combine_backward(
         self, dy: Array, x: Array, weight: Weight, routing: Routing, dweight: Array | None
     ) -> Array:
         if dweight is not None:
             add_weight_gradient(self.threads, dweight, dy, x, routing.offsets, dy_rows=routing.tokens)
-        return self._by_expert(dy, routing.tokens, weight, routing, forward=False)
+        return self._products(dy, routing.tokens, weight, routing, forward=False)
 
-    def _by_expert(self, x: Array, rows: Array, weight: Weight, routing: Routing, forward: bool) -> Array:
+    def _products(self, x: Array, rows: Array, weight: Weight, routing: Routing, forward: bool) -> Array:
         y = self.empty((len(routing.tokens), weight.value.shape[1 if forward else 2]), x.dtype)
         return product(self.threads, y, x, packed_weight(self.threads, weight, x.dtype, forward), routing.offsets, rows)
 
-    def _sum_by_token(self, x: Array, routing: Routing) -> Array:
+    def _summed(self, x: Array, routing: Routing) -> Array:
         y = self.empty((len(routing.slots), x.shape[1]), x.dtype)
         self._by_rows(_sum_by_token, y, x, routing.slots)
         return y

@@ -13,7 +13,7 @@ from numba.extending import intrinsic
 from ..operands import Array, DType
 from . import memory, simd
 from .pool import helper, kernel
-from .simd import FLOATS, HALVES, I64, WORDS, at
+from .simd import HALVES, I64, WORDS, at
 from .target import LANES, PANEL
 
 NO_ROWS = np.empty(0, np.int32)
@@ -57,7 +57,7 @@ def _transpose(_: Any, target: Any, source: Any, stride: Any, rows: Any, depth: 
     """LANES source rows of LANES words each become LANES words in each of LANES rows of a panel."""
 
     def codegen(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
-        place, first, stride, rows, depth = builder.bitcast(args[0], simd.I32.as_pointer()), *args[1:]
+        place, (first, stride, rows, depth) = builder.bitcast(args[0], simd.I32.as_pointer()), args[1:]
         kind, paired, block = simd.stored_as(source), simd.stored_as(target) == HALVES, []
         for i in range(LANES):
             row = builder.gep(

@@ -1,5 +1,7 @@
 """Whole matrix products, cut into tasks. Rows come in segments, one an expert; a dense layer has one segment."""
 
+import os
+
 from ..operands import FLOAT32, Array, DType, Weight
 from . import memory
 from .base import NOTHING
@@ -19,7 +21,6 @@ from .pool import kernel
 from .simd import at, load, store
 from .target import LANES, PANEL, TILE_ROWS
 from .tile import WORD_ROW, multiply
-import os
 
 BLOCK_ROWS = int(os.environ.get("MC", 32)) * TILE_ROWS
 """Rows of A in a task. They stay in the level 2 cache while panels stream past."""

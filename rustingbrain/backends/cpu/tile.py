@@ -25,7 +25,7 @@ UNROLL = 4
 WORD_ROW = 4 * PANEL
 """Bytes in a row of a panel."""
 
-_ARGUMENTS = "a a_row a_word panel words add start start_row out out_row rows columns".split()
+_ARGUMENTS = ["a", "a_row", "a_word", "panel", "words", "add", "start", "start_row", "out", "out_row", "rows", "columns"]
 
 
 def _offset(builder: Any, address: Any, *terms: tuple[Any, Any]) -> Any:
@@ -155,7 +155,7 @@ def multiply(_: Any, a: Any, panel: Any, words: Any, start: Any, out: Any, rows:
     name = _symbol(simd.stored_as(panel) == HALVES, simd.stored_as(out[0]) == HALVES)
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        flat = []
+        flat: list[tuple[Any, Any]] = []
         for value, kind in zip(args, signature.args, strict=True):
             several = isinstance(kind, types.BaseTuple)
             flat += zip(cgutils.unpack_tuple(builder, value), kind, strict=True) if several else [(value, kind)]
