@@ -18,6 +18,9 @@ from .tile import WORD_ROW, multiply
 KEYS = 16 * TILE_ROWS
 """Keys whose weights are held at a time. Even, so that a run of them starts on a bfloat16 word."""
 
+PAGE = 1024
+"""Floats of scratch for a thread that needs fewer, so that no prefetcher strays into its neighbour's."""
+
 Shape = tuple[int, int, int, int, int]
 """n_heads, n_kv_heads, head_dim, seq_len, window."""
 
@@ -54,6 +57,12 @@ def _seen(value: Any, key: int, query: int, window: int, fill: float) -> Any:
 
 
 @helper
+def _alone(panel: Any) -> Any:
+    """These panels are in cache already, so no product fetches the next."""
+    return panel, panel
+
+
+@helper
 def _add_product(
     a: Any, packed: Array, first_panel: int, word: int, words: int, add: bool, out: Any, stride: int, rows: int, n: int
 ) -> None:
@@ -62,7 +71,7 @@ def _add_product(
         place = at(out[0], out[1], out[2] + left)
         multiply(
             a,
-            at(packed, first_panel + left // PANEL, word),
+            _alone(at(packed, first_panel + left // PANEL, word)),
             words,
             (add, place, stride),
             (place, stride),
@@ -77,16 +86,16 @@ def _forward(
 ) -> None:
     n_heads, n_kv_heads, n, seq_len, window = shape
     q_panel, scores, weights, weight_panel, mixed, statistics = scratch
-    block, rest = divmod(task, len(lse) * n_heads)
-    sequence, head = divmod(rest, n_heads)
-    start = ((seq_len - 1) // PANEL - block) * PANEL  # the longest blocks first
+    n_blocks = (seq_len + PANEL - 1) // PANEL
+    sequence, head = divmod(task // n_blocks, n_heads)
+    start = (n_blocks - 1 - task % n_blocks) * PANEL  # the longest blocks first
     count, top, kv_head = min(PANEL, seq_len - start), sequence * seq_len, head // (n_heads // n_kv_heads)
     first, stop, scale = max(0, start + 1 - window) // 2 * 2, start + count, splat(n**-0.5)
     peaks, sums = at(statistics, thread, 0), at(statistics, thread, 1)
 
     pack_columns(q_panel, thread, qkv, (top + start, top + stop, head * n, head * n + n))
     keys, out = (at(qkv, top + first, (n_heads + kv_head) * n), qkv.strides[0], 4), at(scores, thread)
-    multiply(keys, at(q_panel, thread), n_words(n, qkv), (False, out, 0), (out, 4 * PANEL), stop - first, count)
+    multiply(keys, _alone(at(q_panel, thread)), n_words(n, qkv), (False, out, 0), (out, 4 * PANEL), stop - first, count)
     for j in range(0, count, LANES):
         peak = splat(-math.inf)
         for key in range(first, min(stop, start + j + LANES)):
@@ -168,7 +177,9 @@ def _backward(
                     (at(qkv, top + low, (n_heads + side * n_kv_heads + kv_head) * n), qkv.strides[0], 4),
                     at(wide, mine + side),
                 )
-                multiply(a, at(across, mine + side), n_words(n, qkv), (False, out, 0), (out, 4 * PANEL), size, count)
+                multiply(
+                    a, _alone(at(across, mine + side)), n_words(n, qkv), (False, out, 0), (out, 4 * PANEL), size, count
+                )
             for j in range(0, count, LANES):
                 # Lanes past the last query get weight 0: an odd count leaves one of them in the last word.
                 known = keep_lanes(load(at(lse, sequence, head, start), j, count), 0, count - j, math.inf)
@@ -241,7 +252,7 @@ class AttentionKernels(CpuBase):
             self.empty((threads * KEYS, PANEL), qkv.dtype),
             empty_panels(threads, KEYS, qkv.dtype),
             self.empty((threads * PANEL, n), FLOAT32),
-            self.empty((threads, 2, PANEL), FLOAT32),
+            self.empty((threads, PAGE // PANEL, PANEL), FLOAT32),
         )
         _forward(threads, count_panels(seq_len) * batch * heads.n_heads, qkv, values, shape, y, lse, scratch)
         return y, lse
@@ -258,7 +269,7 @@ class AttentionKernels(CpuBase):
             self.empty((2 * threads * KEYS, PANEL), qkv.dtype),
             empty_panels(threads, KEYS, qkv.dtype),
             self.empty((threads * PANEL, n), FLOAT32),
-            self.empty((threads, PANEL), FLOAT32),
+            self.empty((threads, PAGE), FLOAT32),
         )
         _backward(threads, n_pairs * n_parts, dy, qkv, y, lse, keys, shape, n_parts, dqkv, dkv, scratch)
         self._by_rows(_sum_parts, dqkv, dkv, shape, n_parts)

@@ -5,12 +5,13 @@ import numpy as np
 from ..operands import FLOAT32, Array, DType, Weight
 from .base import CpuBase, or_nothing, task_rows
 from .pool import kernel
-from .product import add_weight_gradient, packed_weight, product
+from .product import add_weight_gradient, product
 from .simd import at, load, splat, store, sum_lanes
 from .target import LANES
+from .weights import packed_weight
 
-FEW_ROWS = 8
-"""Up to here, float32 rows are multiplied by the weights as they lie: packing would cost more than the product."""
+DOT_ROWS = 4
+"""Up to here, float32 rows are multiplied by the weights as they lie, as fast as memory delivers them."""
 
 
 @kernel
@@ -57,10 +58,10 @@ def _scatter(task: int, thread: int, n_tasks: int, dy: Array, ids: Array, dtable
 class DenseKernels(CpuBase):
     def dense(self, x: Array, weight: Weight, bias: Array | None = None, wide: bool = False) -> Array:
         y = self.empty((len(x), len(weight.value)), FLOAT32 if wide else x.dtype)
-        if len(x) <= FEW_ROWS and x.dtype == FLOAT32:
+        if len(x) <= DOT_ROWS and x.dtype == FLOAT32:
             self._by_rows(_dot_products, weight.value, x, or_nothing(bias), y)
             return y
-        packed = packed_weight(self.threads, weight, x.dtype, forward=True)
+        packed = packed_weight(self.threads, weight, x, forward=True)
         return product(self.threads, y, x, packed, np.array([0, len(x)], np.int32), bias=or_nothing(bias))
 
     def dense_backward(
@@ -74,7 +75,7 @@ class DenseKernels(CpuBase):
             self._by_rows(_add_rows, dy, sums)
             dbias += sums.sum(axis=0)
         if dx is not None:
-            product(self.threads, dx, dy, packed_weight(self.threads, weight, x.dtype, forward=False), offsets)
+            product(self.threads, dx, dy, packed_weight(self.threads, weight, x, forward=False), offsets)
 
     def embedding(self, ids: Array, table: Weight, dtype: DType) -> Array:
         y = self.empty((len(ids), table.value.shape[1]), dtype)

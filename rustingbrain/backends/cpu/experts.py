@@ -4,9 +4,10 @@ from ..operands import Array, Routing, Weight
 from .base import CpuBase, task_rows
 from .packing import NO_ROWS
 from .pool import kernel
-from .product import add_weight_gradient, packed_weight, product
+from .product import add_weight_gradient, product
 from .simd import at, load, splat, store
 from .target import LANES
+from .weights import packed_weight
 
 
 @kernel
@@ -43,7 +44,7 @@ class ExpertKernels(CpuBase):
 
     def _products(self, x: Array, rows: Array, weight: Weight, routing: Routing, forward: bool) -> Array:
         y = self.empty((len(routing.tokens), weight.value.shape[1 if forward else 2]), x.dtype)
-        return product(self.threads, y, x, packed_weight(self.threads, weight, x.dtype, forward), routing.offsets, rows)
+        return product(self.threads, y, x, packed_weight(self.threads, weight, x, forward), routing.offsets, rows)
 
     def _summed(self, x: Array, routing: Routing) -> Array:
         y = self.empty((len(routing.slots), x.shape[1]), x.dtype)

@@ -14,6 +14,8 @@ import numpy as np
 LINE = 64
 SMALL = 4096
 """Bytes below which NumPy's own allocator does better."""
+SLAB = 32 << 20
+"""Blocks are cut from slabs, because NumPy asks for huge pages only for large arrays. The unused rest is free."""
 
 
 def aligned_bytes(size: int, allocate: Callable[..., np.ndarray] = np.empty) -> np.ndarray:
@@ -39,12 +41,15 @@ class Recycler:
 
     def __init__(self) -> None:
         self._free: dict[int, list[Any]] = defaultdict(list)
+        self._slab = np.empty(0, np.uint8)
 
     def take(self, size: int) -> np.ndarray:
         free = self._free[size]
         if free:
             return np.asarray(_Lease(free.pop(), free))  # the most recent one may still be in cache
-        block = aligned_bytes(size)
+        if size > len(self._slab):
+            self._slab = aligned_bytes(max(size, SLAB))
+        block, self._slab = self._slab[:size], self._slab[-(-size // LINE) * LINE :]
         return np.asarray(_Lease((block, block.__array_interface__), free))
 
 
@@ -53,6 +58,10 @@ class _Current(threading.local):
 
 
 _current = _Current()
+
+
+def in_step() -> bool:
+    return _current.recycler is not None
 
 
 def empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:

@@ -86,16 +86,16 @@ def pack_rows(
 ) -> None:
     """Pack x[top:bottom, left:right], whose rows are the depth, into packed[first_panel:, word:]."""
     top, bottom, left, right = box
-    for column in range(left, right, PANEL):
-        panel, n = first_panel + (column - left) // PANEL, min(PANEL, right - column)
-        for i in range(n_words(bottom - top, packed)):
-            upper = top + i * per_word(packed)
-            lower = min(upper + 1, bottom - 1)
-            n_lower = n if lower > upper else 0
-            if rows.size:
-                upper, lower = rows[upper], rows[lower]
+    for i in range(n_words(bottom - top, packed)):
+        upper = top + i * per_word(packed)
+        lower = min(upper + 1, bottom - 1)
+        paired = lower > upper
+        if rows.size:
+            upper, lower = rows[upper], rows[lower]
+        for column in range(left, right, PANEL):
+            target, n = at(packed, first_panel + (column - left) // PANEL, word + i), min(PANEL, right - column)
             for j in range(0, n, LANES):
-                _join_rows(at(packed, panel, word + i), at(x, upper, column), at(x, lower, column), j, n, n_lower)
+                _join_rows(target, at(x, upper, column), at(x, lower, column), j, n, n if paired else 0)
 
 
 @helper
@@ -182,6 +182,6 @@ def pack_stack(threads: int, stack: Array, dtype: DType) -> Array:
 
 def pack_segments(threads: int, x: Array, rows: Array, offsets: Array) -> Array:
     """x[rows], whose segments lie end to end along the depth."""
-    packed = empty_panels(count_panels(x.shape[1]), int(offsets[-1]), x.dtype, spare_words=len(offsets) - 2)
+    packed = empty_panels(count_panels(x.shape[1]), int(offsets[-1]), x.dtype, spare_words=len(offsets) - 1)
     _pack_segments(threads, count_blocks(offsets, TASK_DEPTH), packed, x, rows, offsets, False)
     return packed

@@ -1,7 +1,8 @@
 """Compiles kernels and runs them on Numba's thread pool, the only one that this backend uses.
 
-A kernel is a function of (task, thread, *arguments). Threads take tasks from a shared counter, so a slow core delays
-nobody; a task's result must not depend on which thread ran it, and `thread` serves only to pick scratch memory.
+A kernel is a function of (task, thread, *arguments). Each thread starts on its own run of the tasks, so rows tend to
+stay in one core's cache from kernel to kernel, and then helps the others, so a slow core delays nobody. A task's result
+must not depend on which thread ran it: `thread` serves only to pick scratch memory.
 Kernels are compiled as plain serial code and share one parallel loop, which takes Numba a third of the time that a
 `prange` in each would.
 """
@@ -21,6 +22,7 @@ from numba.extending import intrinsic
 
 from ...checks import whole_number
 from ..operands import BFLOAT16
+from . import simd
 from .simd import I64
 
 # Numba notices an edit only in the file that defines a cached function, so every cached name carries this.
@@ -30,6 +32,8 @@ _STAMP = hashlib.sha256(b"".join(p.read_bytes() for p in _SOURCES if p.parent.na
 # Without Numba's runtime no array is reference-counted, which threads would contend for, and none can be allocated.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _WORKER = ir.FunctionType(ir.VoidType(), [I64, I64])
+_COUNTER = ir.ArrayType(I64, 16)
+"""Tasks taken from one thread's share, padded so that no two counters lie in one cache line."""
 _BODIES: dict[str, Any] = {}
 
 _lock = threading.Lock()
@@ -94,9 +98,33 @@ _parallel = compile_cached(
 )
 
 
+def _define_worker(module: Any, job_type: Any, run_task: Callable[..., None]) -> Any:
+    """worker(thread, job) drains its own share of the tasks, and then each other thread's."""
+    worker = ir.Function(module, _WORKER, module.get_unique_name("worker"))
+    worker.linkage = "internal"
+    builder, thread = ir.IRBuilder(worker.append_basic_block()), worker.args[0]
+    job = builder.load(builder.inttoptr(worker.args[1], job_type.as_pointer()))
+    counters, n_threads, n_tasks, arguments = cgutils.unpack_tuple(builder, job, 4)
+    with cgutils.for_range(builder, n_threads) as visit:
+        owner = builder.urem(builder.add(thread, visit.index), n_threads)
+        first, stop = (builder.udiv(builder.mul(builder.add(owner, I64(i)), n_tasks), n_threads) for i in (0, 1))
+        take, work, done = (worker.append_basic_block() for _ in range(3))
+        builder.branch(take)
+        builder.position_at_end(take)
+        counter = builder.gep(counters, [owner, simd.I32(0)])
+        task = builder.add(first, builder.atomic_rmw("add", counter, I64(1), "monotonic"))
+        builder.cbranch(builder.icmp_signed("<", task, stop), work, done)
+        builder.position_at_end(work)
+        run_task(builder, [task, thread, *cgutils.unpack_tuple(builder, arguments)])
+        builder.branch(take)
+        builder.position_at_end(done)
+    builder.ret_void()
+    return worker
+
+
 @intrinsic(prefer_literal=True)
 def _run_tasks(typing: Any, name: Any, parallel: Any, n_threads: Any, n_tasks: Any, arguments: Any) -> Any:
-    """Put the counter and arguments on the stack as a job, define a worker that drains it, and run that worker."""
+    """Put the counters and arguments on the stack as a job, and run the named kernel's worker on it."""
     body = _BODIES[name.literal_value]
     body_signature = typing.resolve_function_type(numba.typeof(body), (types.int64, types.int64, *arguments), {})
     compiled = body.overloads[body_signature.args]
@@ -104,26 +132,16 @@ def _run_tasks(typing: Any, name: Any, parallel: Any, n_threads: Any, n_tasks: A
     def codegen(context: Any, builder: Any, _signature: Any, args: Any) -> None:
         _, parallel, n_threads, n_tasks, values = args
         context.add_linking_libs([compiled.library])
-        job_value = cgutils.make_anonymous_struct(builder, [I64(0), n_tasks, values])
-
-        worker = ir.Function(builder.module, _WORKER, builder.module.get_unique_name("worker"))
-        worker.linkage = "internal"
-        inner = ir.IRBuilder(worker.append_basic_block())
-        job = inner.inttoptr(worker.args[1], job_value.type.as_pointer())
-        counter, limit, shared = (cgutils.gep_inbounds(inner, job, 0, i) for i in range(3))
-        limit, shared = inner.load(limit), cgutils.unpack_tuple(inner, inner.load(shared))
-        take, work, done = (worker.append_basic_block() for _ in range(3))
-        inner.branch(take)
-        inner.position_at_end(take)
-        task = inner.atomic_rmw("add", counter, I64(1), "monotonic")
-        inner.cbranch(inner.icmp_signed("<", task, limit), work, done)
-        inner.position_at_end(work)
-        context.call_internal_no_propagate(inner, compiled.fndesc, body_signature, [task, worker.args[0], *shared])
-        inner.branch(take)
-        inner.position_at_end(done)
-        inner.ret_void()
-
-        address = builder.ptrtoint(cgutils.alloca_once_value(builder, job_value), I64)
+        counters = builder.alloca(_COUNTER, n_threads)
+        with cgutils.for_range(builder, n_threads) as loop:
+            builder.store(I64(0), builder.gep(counters, [loop.index, simd.I32(0)]))
+        job = cgutils.make_anonymous_struct(builder, [counters, n_threads, n_tasks, values])
+        worker = _define_worker(
+            builder.module,
+            job.type,
+            lambda inner, values: context.call_internal_no_propagate(inner, compiled.fndesc, body_signature, values),
+        )
+        address = builder.ptrtoint(cgutils.alloca_once_value(builder, job), I64)
         with builder.if_else(builder.icmp_signed(">", n_threads, I64(1))) as (several, one):
             with several:
                 loop = builder.inttoptr(parallel, ir.FunctionType(ir.VoidType(), [I64] * 3).as_pointer())
@@ -159,6 +177,6 @@ def kernel(body: Callable[..., None]) -> Callable[..., None]:
         plain = _plain(arguments)
         with _lock:
             _started = True
-            compiled(_parallel.address, 1 if _forked else min(n_threads, n_tasks), n_tasks, *plain)
+            compiled(_parallel.address, 1 if _forked else max(1, min(n_threads, n_tasks)), n_tasks, *plain)
 
     return launch

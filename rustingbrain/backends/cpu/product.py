@@ -1,41 +1,39 @@
-"""Whole matrix products, cut into tasks. Rows come in segments, one an expert; a dense layer has one segment."""
+"""Whole matrix products, cut into tasks. Rows come in segments, one an expert; a dense layer has one segment.
 
-import os
+However a product is cut, each element is summed in the same order, so its bits do not depend on the threads.
+"""
 
-from ..operands import FLOAT32, Array, DType, Weight
+from functools import lru_cache
+
+from ..operands import FLOAT32, Array
 from . import memory
 from .base import NOTHING
-from .packing import (
-    NO_ROWS,
-    count_blocks,
-    count_panels,
-    find_block,
-    first_word,
-    n_words,
-    pack_segments,
-    pack_stack,
-    pack_transposed,
-    per_word,
-)
+from .packing import NO_ROWS, count_blocks, count_panels, find_block, first_word, n_words, pack_segments, per_word
 from .pool import kernel
 from .simd import at, load, store
 from .target import LANES, PANEL, TILE_ROWS
 from .tile import WORD_ROW, multiply
 
-BLOCK_ROWS = int(os.environ.get("MC", 32)) * TILE_ROWS
-"""Rows of A in a task. They stay in the level 2 cache while panels stream past."""
-BLOCK_WORDS = int(os.environ.get("KC", 512))
+BLOCK_ROWS = tuple(TILE_ROWS * n for n in (32, 16, 8, 4))
+"""Rows of A in a task, the best first. They stay in the level 2 cache while panels stream past."""
+GRADIENT_ROWS = (128, 64, 32, 16)
+"""The same for a weight gradient, whose A is made of panels."""
+BLOCK_WORDS = 512
 """The depth of a panel that is multiplied at a time, which stays in that cache too."""
-GRADIENT_PANELS = int(os.environ.get("GP", 3))
-GRADIENT_WORDS = int(os.environ.get("GK", 512))
-TASKS_PER_THREAD = int(os.environ.get("TPT", 16))
+TASKS_PER_THREAD = 8
 """Enough that the last task leaves the other threads little to wait for."""
 
+Cut = tuple[int, int, int]
+"""Rows in a block, groups of panels, and panels in a group. A task is one block times one group."""
 
-def _cut(threads: int, n_blocks: int, n_panels: int) -> tuple[int, int]:
-    """Split the panels too where rows alone give too few tasks: the number of groups, and their size."""
-    size = -(-n_panels // -(-threads * TASKS_PER_THREAD // n_blocks))
-    return -(-n_panels // size), size
+
+@lru_cache(maxsize=1024)
+def _cut(threads: int, rows: int, n_panels: int, heights: tuple[int, ...]) -> Cut:
+    """Split the panels where rows alone give too few tasks, and lower the blocks where even that does."""
+    wanted = threads * TASKS_PER_THREAD
+    height = next((h for h in heights if -(-rows // h) * n_panels >= wanted // 2), heights[-1])
+    size = -(-n_panels // -(-wanted // -(-rows // height)))
+    return height, -(-n_panels // size), size
 
 
 @kernel
@@ -48,12 +46,13 @@ def _product(
     offsets: Array,
     packed: Array,
     bias: Array,
-    cut: tuple[int, int],
+    cut: Cut,
     copies: Array,
     sums: Array,
 ) -> None:
-    block, group = divmod(task, cut[0])
-    segment, top, bottom = find_block(offsets, block, BLOCK_ROWS)
+    height, n_groups, size = cut
+    block, group = divmod(task, n_groups)
+    segment, top, bottom = find_block(offsets, block, height)
     depth, width, words = x.shape[1], out.shape[1], packed.shape[1]
     if copies.size:
         for i in range(top, bottom):
@@ -61,61 +60,49 @@ def _product(
             for j in range(0, copies.shape[2], LANES):
                 store(copy, j, copies.shape[2], load(source, j, depth))
     n_panels = (width + PANEL - 1) // PANEL
-    for panel in range(group * cut[1], min((group + 1) * cut[1], n_panels)):
-        left, partial = panel * PANEL, (at(sums, thread), 4 * PANEL)
+    for panel in range(group * size, min((group + 1) * size, n_panels)):
+        left, partial = panel * PANEL, (at(sums, thread * height * PANEL), 4 * PANEL)
         columns, start = min(PANEL, width - left), (bias.size > 0, at(bias, left), 0)
         for word in range(0, words, BLOCK_WORDS):
-            b, k = at(packed, segment * n_panels + panel, word), word * per_word(packed)
+            k, count, index = word * per_word(packed), min(BLOCK_WORDS, words - word), segment * n_panels + panel
             a = (at(copies, thread, 0, k), copies.strides[1], 4) if copies.size else (at(x, top, k), x.strides[0], 4)
-            if word + BLOCK_WORDS < words:
-                multiply(a, b, BLOCK_WORDS, start, partial, bottom - top, columns)
+            b = at(packed, index, word), at(packed, index, word + count)
+            if word + count < words:
+                multiply(a, b, count, start, partial, bottom - top, columns)
                 start = (True, partial[0], partial[1])
             else:
-                multiply(a, b, words - word, start, (at(out, top, left), out.strides[0]), bottom - top, columns)
+                multiply(a, b, count, start, (at(out, top, left), out.strides[0]), bottom - top, columns)
 
 
 def product(
     threads: int, out: Array, x: Array, packed: Array, offsets: Array, rows: Array = NO_ROWS, bias: Array = NOTHING
 ) -> Array:
     """out = x[rows] @ its segment's packed matrix + bias."""
-    n_blocks = count_blocks(offsets, BLOCK_ROWS)
-    cut = _cut(threads, n_blocks, count_panels(out.shape[1]))
+    height, n_groups, _ = cut = _cut(threads, len(out), count_panels(out.shape[1]), BLOCK_ROWS)
     # Rows are copied to gather them, or to end an odd bfloat16 row in a zero.
     padded = packed.shape[1] * 4 // x.itemsize
-    copies = memory.empty((threads, BLOCK_ROWS if rows.size or padded > x.shape[1] else 0, padded), x.dtype)
-    sums = memory.empty((threads, BLOCK_ROWS * PANEL if packed.shape[1] > BLOCK_WORDS else 0), FLOAT32)
-    _product(threads, n_blocks * cut[0], out, x, rows, offsets, packed, bias, cut, copies, sums)
+    copies = memory.empty((threads, height, padded), x.dtype) if rows.size or padded > x.shape[1] else packed[:0]
+    sums = memory.empty((threads * height * PANEL,), FLOAT32) if packed.shape[1] > BLOCK_WORDS else NOTHING
+    _product(threads, count_blocks(offsets, height) * n_groups, out, x, rows, offsets, packed, bias, cut, copies, sums)
     return out
 
 
 @kernel
-def _add_outer(
-    task: int, thread: int, out: Array, dy: Array, x: Array, offsets: Array, n_blocks: int, cut: tuple[int, int]
-) -> None:
-    block, group = divmod(task, cut[0])
-    segment, block = divmod(block, n_blocks)
-    _, height, width = out.shape
-    first = first_word(offsets, segment, x)
+def _add_outer(task: int, thread: int, out: Array, dy: Array, x: Array, offsets: Array, cut: Cut) -> None:
+    (height, n_groups, size), (_, n_out, n_in) = cut, out.shape
+    block, group = divmod(task, n_groups)
+    segment, block = divmod(block, (n_out + height - 1) // height)
+    first, step = first_word(offsets, segment, x), min(height, PANEL)
     stop = first + n_words(offsets[segment + 1] - offsets[segment], x)
-    for word in range(first, stop, GRADIENT_WORDS):
-        for panel in range(group * cut[1], min((group + 1) * cut[1], len(x))):
-            for dy_panel in range(block * GRADIENT_PANELS, min((block + 1) * GRADIENT_PANELS, len(dy))):
-                top, left = dy_panel * PANEL, panel * PANEL
-                place, stride = at(out, segment, top, left), out.strides[1]
-                a, b, words = (
-                    (at(dy, dy_panel, word), 4, WORD_ROW),
-                    at(x, panel, word),
-                    min(GRADIENT_WORDS, stop - word),
-                )
-                multiply(
-                    a,
-                    b,
-                    words,
-                    (True, place, stride),
-                    (place, stride),
-                    min(PANEL, height - top),
-                    min(PANEL, width - left),
-                )
+    for word in range(first, stop, BLOCK_WORDS):
+        count = min(BLOCK_WORDS, stop - word)
+        for panel in range(group * size, min((group + 1) * size, len(x))):
+            for top in range(block * height, min((block + 1) * height, n_out), step):
+                a = at(dy, top // PANEL, word, top % PANEL * per_word(dy)), 4, WORD_ROW
+                b = at(x, panel, word), at(x, panel + 1, word + count * (top - block * height) // height)
+                place, stride = at(out, segment, top, panel * PANEL), out.strides[1]
+                rows, columns = min(step, n_out - top), min(PANEL, n_in - panel * PANEL)
+                multiply(a, b, count, (True, place, stride), (place, stride), rows, columns)
 
 
 def add_weight_gradient(
@@ -123,19 +110,7 @@ def add_weight_gradient(
 ) -> None:
     """dweight[segment] += dy[dy_rows].T @ x[x_rows], over each segment's rows. Read across, a panel is a transpose."""
     dy, x = pack_segments(threads, dy, dy_rows, offsets), pack_segments(threads, x, x_rows, offsets)
-    n_segments, n_blocks = len(offsets) - 1, -(-len(dy) // GRADIENT_PANELS)
-    cut = _cut(threads, n_segments * n_blocks, len(x))
-    dweight = dweight.reshape(n_segments, *dweight.shape[-2:])
-    _add_outer(threads, n_segments * n_blocks * cut[0], dweight, dy, x, offsets, n_blocks, cut)
-
-
-def packed_weight(threads: int, weight: Weight, dtype: DType, forward: bool) -> Array:
-    """The weight as a right operand. In bfloat16 it is kept until the next update; float32 would double the model."""
-    key = dtype, forward
-    packed = weight.layouts.get(key)
-    if packed is None:
-        stack = weight.value.reshape(-1, *weight.value.shape[-2:])
-        packed = (pack_transposed if forward else pack_stack)(threads, stack, dtype)
-        if dtype != FLOAT32:
-            weight.layouts[key] = packed
-    return packed
+    dweight = dweight.reshape(-1, *dweight.shape[-2:])
+    n_segments, n_out, _ = dweight.shape
+    height, n_groups, _ = cut = _cut(threads, n_segments * n_out, len(x), GRADIENT_ROWS)
+    _add_outer(threads, n_segments * -(-n_out // height) * n_groups, dweight, dy, x, offsets, cut)

@@ -25,7 +25,12 @@ UNROLL = 4
 WORD_ROW = 4 * PANEL
 """Bytes in a row of a panel."""
 
-_ARGUMENTS = ["a", "a_row", "a_word", "panel", "words", "add", "start", "start_row", "out", "out_row", "rows", "columns"]
+_ARGUMENTS = (
+    *("a", "a_row", "a_word"),
+    *("panel", "ahead", "words"),
+    *("add", "start", "start_row"),
+    *("out", "out_row", "rows", "columns"),
+)
 
 
 def _offset(builder: Any, address: Any, *terms: tuple[Any, Any]) -> Any:
@@ -60,7 +65,7 @@ def _emit_tile(builder: Any, p: Any, first: Any, n_rows: int, n_vectors: int, pa
     out_vector = LANES * (2 if narrow else 4)
     for row in rows:
         for byte in range(0, n_vectors * out_vector, LINE):
-            simd.fetch(builder, _pointer(builder, p.out, (row, p.out_row), (1, byte)), level=FETCH_OUT)
+            simd.fetch(builder, _pointer(builder, p.out, (row, p.out_row), (1, byte)), level=1)
     a_rows = [_offset(builder, p.a, (row, p.a_row)) for row in rows]
 
     def step(word: Any) -> None:
@@ -71,14 +76,12 @@ def _emit_tile(builder: Any, p: Any, first: Any, n_rows: int, n_vectors: int, pa
             for total, column in zip(row_sums, b, strict=True):
                 builder.store(_multiply_add(builder, builder.load(total), a, column, paired), total)
 
-    # What follows this panel in memory is what comes next. The tiles of a call fetch it between them, a line at a time.
+    # The tiles of a call fetch the next panel between them, a line each round.
     rounds = builder.sdiv(p.words, I64(UNROLL))
-    ahead = _offset(
-        builder, p.panel, (p.words, WORD_ROW), (builder.sdiv(first, I64(TILE_ROWS)), builder.mul(rounds, I64(LINE)))
-    )
+    line = builder.select(builder.icmp_signed("==", p.ahead, p.panel), I64(0), I64(LINE))
+    ahead = _offset(builder, p.ahead, (builder.sdiv(first, I64(TILE_ROWS)), builder.mul(rounds, line)))
     with cgutils.for_range(builder, rounds) as loop:
-        if AHEAD:
-            simd.fetch(builder, _pointer(builder, ahead, (loop.index, LINE)), level=2)
+        simd.fetch(builder, _pointer(builder, ahead, (loop.index, line)), level=2)
         for i in range(UNROLL):
             step(_offset(builder, I64(i), (loop.index, UNROLL)))
     with cgutils.for_range(builder, p.words, start=builder.mul(rounds, I64(UNROLL))) as loop:
@@ -96,12 +99,6 @@ def _emit_tile(builder: Any, p: Any, first: Any, n_rows: int, n_vectors: int, pa
         for j, (total, count) in enumerate(zip(row_sums, counts, strict=True)):
             value = simd.narrowed(builder, builder.load(total)) if narrow else builder.load(total)
             simd.write(builder, _pointer(builder, p.out, (row, p.out_row), (j, out_vector)), value, count)
-
-
-import os
-
-FETCH_OUT = int(os.environ.get("FETCH_OUT", 2))
-AHEAD = int(os.environ.get("AHEAD", 1))
 
 
 @intrinsic(prefer_literal=True)
@@ -132,8 +129,8 @@ def _symbol(paired: bool, narrow: bool) -> str:
 def _compile(paired: bool, narrow: bool) -> Any:
     """Kernels call the tiles by name, so that this much code is not compiled again into each of them."""
 
-    def tiles(a, b, c, d, e, f, g, h, i, j, k, m):  # type: ignore[no-untyped-def]
-        _tiles(paired, narrow, (a, b, c, d, e, f, g, h, i, j, k, m))
+    def tiles(a, b, c, d, e, f, g, h, i, j, k, m, n):  # type: ignore[no-untyped-def]
+        _tiles(paired, narrow, (a, b, c, d, e, f, g, h, i, j, k, m, n))
 
     signature = types.void(*[types.int64] * len(_ARGUMENTS))
     compiled = compile_cached(tiles, _symbol(paired, narrow), lambda cache: numba.cfunc(signature, cache=cache))
@@ -145,14 +142,15 @@ _COMPILED = [_compile(False, False), _compile(True, False), _compile(True, True)
 
 
 @intrinsic
-def multiply(_: Any, a: Any, panel: Any, words: Any, start: Any, out: Any, rows: Any, columns: Any) -> Any:
+def multiply(_: Any, a: Any, b: Any, words: Any, start: Any, out: Any, rows: Any, columns: Any) -> Any:
     """out[:rows, :columns] = start + a @ panel, for at most PANEL columns.
 
     a is (pointer, row stride, word stride), start is (whether to add it, float32 pointer, row stride) and out is
-    (pointer, row stride), with strides in bytes. start may be out itself, or a bias with stride 0.
+    (pointer, row stride), with strides in bytes. start may be out itself, or a bias with stride 0. b is (panel, the
+    panel to fetch meanwhile), with the same one twice to fetch none.
     """
-    assert a[0] == panel and start[1].dtype == types.float32
-    name = _symbol(simd.stored_as(panel) == HALVES, simd.stored_as(out[0]) == HALVES)
+    assert a[0] == b[0] and start[1].dtype == types.float32
+    name = _symbol(simd.stored_as(b[0]) == HALVES, simd.stored_as(out[0]) == HALVES)
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> None:
         flat: list[tuple[Any, Any]] = []
@@ -167,4 +165,4 @@ def multiply(_: Any, a: Any, panel: Any, words: Any, start: Any, out: Any, rows:
         ]
         simd.call(builder, name, ir.VoidType(), *numbers)
 
-    return types.void(a, panel, words, start, out, rows, columns), codegen
+    return types.void(a, b, words, start, out, rows, columns), codegen

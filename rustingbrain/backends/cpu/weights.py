@@ -1,0 +1,31 @@
+"""Weights as right operands, and when to keep them so."""
+
+from weakref import WeakKeyDictionary
+
+from ..operands import BFLOAT16, Array, DType, Weight
+from . import memory
+from .packing import pack_stack, pack_transposed
+
+FEW_ROWS = 128
+"""Below this many rows, packing a weight is a large part of multiplying by it."""
+
+_reused: WeakKeyDictionary[Weight, set[tuple[DType, bool]]] = WeakKeyDictionary()
+
+
+def packed_weight(threads: int, weight: Weight, x: Array, forward: bool) -> Array:
+    """weight.T (forward) or weight, packed for products with x.
+
+    A form that is used once an update is packed into cache, used, and dropped. One that has ever been wanted twice
+    (by micro-batches, chunks of the loss, or inference) is from then on kept until the weight changes. float32 forms
+    double a model's size, so only generation keeps those.
+    """
+    key = x.dtype, forward
+    packed = weight.layouts.get(key)
+    if packed is None:
+        if key in weight.layouts:
+            _reused.setdefault(weight, set()).add(key)
+        stack = weight.value.reshape(-1, *weight.value.shape[-2:])
+        packed = (pack_transposed if forward else pack_stack)(threads, stack, x.dtype)
+        worth_it = x.dtype == BFLOAT16 or (len(x) < FEW_ROWS * len(stack) and not memory.in_step())
+        weight.layouts[key] = packed if worth_it and key in _reused.get(weight, ()) else None
+    return packed
