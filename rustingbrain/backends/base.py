@@ -72,6 +72,14 @@ class Backend(ABC):
     def synchronize(self) -> None:  # noqa: B027 (a device that computes as it is called has nothing to wait for)
         """Wait for all work sent so far."""
 
+    def peak_memory(self) -> int | None:
+        """The most bytes of device memory held since this backend was opened. None on the host."""
+        return None
+
+    def datasheet_flops(self, dtype: DType) -> float | None:
+        """The maker's peak for dense products in `dtype`, in FLOP/s, if the hardware is one that we know."""
+        return None
+
     def repeatable(self, step: Callable[..., None]) -> Callable[..., None]:
         """Wrap a function of device arrays as one of host arrays, whose shapes and types will never change.
 

@@ -1,0 +1,285 @@
+"""The only door to the driver: memory, copies, launches, cuBLAS and graph capture, all on one stream."""
+
+import ctypes
+import gc
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..base import BackendUnavailableError
+from ..operands import BFLOAT16, FLOAT32, FLOAT64, Array, wide_dtype
+
+# Values of cudaDataType, cublasComputeType_t, cublasGemmAlgo_t, cublasMath_t and CUfunction_attribute.
+DATA_TYPES = {FLOAT32: 0, FLOAT64: 1, BFLOAT16: 14}
+COMPUTE_TYPES = {FLOAT32: 68, FLOAT64: 70}  # 68 is true float32: TF32 would be 77
+DEFAULT_ALGORITHM = -1
+NO_NARROW_REDUCTION = 16
+MAX_DYNAMIC_SHARED_BYTES = 8
+
+WORKSPACE_BYTES = 32 << 20
+"""What cuBLAS asks for on Hopper. Without a workspace of ours, a captured product may allocate on every replay."""
+
+ZERO_AND_ONE = {dtype: np.array([0, 1], dtype) for dtype in COMPUTE_TYPES}
+"""cuBLAS takes alpha and beta by address."""
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    capability: int
+    """90 for sm_90."""
+    multiprocessors: int
+    shared_bytes: int
+    """The most that one block may use."""
+    memory_bytes: int
+
+
+class Matrices(NamedTuple):
+    """A column-major operand, as cuBLAS is told of it. Strides count elements."""
+
+    array: Array
+    transposed: bool
+    leading: int
+    batch_stride: int
+
+
+@dataclass(eq=False)
+class Graph:
+    """Recorded work, and the memory that its temporaries lie in."""
+
+    launch: Callable[[], None] = field(init=False)
+    blocks: list[Any] = field(default_factory=list)
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+
+
+def driver_version() -> int:
+    """13020 for a driver of CUDA 13.2, and 0 for none. Asking it directly spares most machines CuPy's import."""
+    version = ctypes.c_int(0)
+    with suppress(OSError):
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1").cuDriverGetVersion(
+            ctypes.byref(version)
+        )
+    return version.value
+
+
+def import_cupy() -> Any:
+    import cupy
+
+    return cupy
+
+
+def import_cublas() -> Any:
+    """CuPy's own wrapper refuses to run during capture."""
+    from nvmath.bindings import cublas
+
+    return cublas
+
+
+def import_cudnn() -> Any:
+    """Its frontend, or None unless both that and the library are installed."""
+    with suppress(ImportError, OSError, RuntimeError):
+        import cudnn
+
+        if cudnn.backend_version():
+            return cudnn
+    return None
+
+
+class Device:
+    """One card, with a stream and a cuBLAS handle of our own."""
+
+    def __init__(self, index: int) -> None:
+        self.driver = driver_version()
+        extra = "cuda12" if 0 < self.driver < 13000 else "cuda13"
+        install = f'run pip install ".[{extra}]" in the checkout, or use backend="cpu".'
+        if self.driver < 12000:
+            reason = "the NVIDIA driver is older than CUDA 12" if self.driver else "no NVIDIA driver was found"
+            raise BackendUnavailableError(reason, f"Install a current driver and {install}")
+        try:
+            self.xp = import_cupy()
+            count = self._count_cards()
+            if index < count:
+                self._open(index)
+        except Exception as error:  # a missing library raises whichever type its loader likes
+            raise BackendUnavailableError(
+                f"CUDA did not start ({first_line(error)})", f"To fix it, {install}"
+            ) from error
+        if index >= count:
+            reason = f"there is no card {index}, as the driver shows {count}"
+            raise BackendUnavailableError(reason, 'Check nvidia-smi and CUDA_VISIBLE_DEVICES, or use backend="cpu".')
+
+    def _count_cards(self) -> int:
+        cupy = self.xp
+        try:
+            return cupy.cuda.runtime.getDeviceCount()
+        except cupy.cuda.runtime.CUDARuntimeError as error:
+            if "cudaErrorNoDevice" in str(error):
+                return 0
+            raise
+
+    def _open(self, index: int) -> None:
+        cupy, cublas = self.xp, import_cublas()
+        facts = cupy.cuda.runtime.getDeviceProperties(index)
+        sizes = facts["multiProcessorCount"], facts["sharedMemPerBlockOptin"], facts["totalGlobalMem"]
+        self.card = Card(facts["name"].decode(), 10 * facts["major"] + facts["minor"], *sizes)
+        self.index, self.peak_bytes, self._cublas, self._lock = index, 0, cublas, threading.RLock()
+        self._pool = self._main_pool = cupy.get_default_memory_pool()
+        self._graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
+        with cupy.cuda.Device(index):
+            # A blocking stream keeps in order with the default one, where a user's own CuPy code runs.
+            self.stream = cupy.cuda.Stream(non_blocking=False)
+            self._staging = [(np.empty(0, np.uint8), cupy.cuda.Event(disable_timing=True)) for _ in range(2)]
+        with self.active():
+            self._main_pool.free_all_blocks()  # what earlier models left would count towards our peak
+            cupy.arange(2, dtype=np.int32).get()  # fails here, not mid-run, if CuPy cannot compile its kernels
+            self._handle, self._workspace = cublas.create(), cupy.empty((WORKSPACE_BYTES,), np.uint8)
+            weakref.finalize(self, cublas.destroy, self._handle).atexit = False
+            cublas.set_stream(self._handle, self.stream.ptr)  # first, because it discards the workspace
+            cublas.set_workspace(self._handle, self._workspace.data.ptr, WORKSPACE_BYTES)
+            cublas.set_math_mode(self._handle, NO_NARROW_REDUCTION)
+            blas = cublas.get_version(self._handle)
+        self.versions = {
+            "CUDA driver": f"{self.driver // 1000}.{self.driver % 1000 // 10}",
+            "CuPy": cupy.__version__,
+            "cuBLAS": f"{blas // 10000}.{blas // 100 % 100}.{blas % 100}",
+        }
+
+    def open_cudnn(self) -> tuple[Any, int] | None:
+        """cuDNN's frontend and a handle on our stream, where it is installed and starts."""
+        if cudnn := import_cudnn():
+            with self.active(), suppress(RuntimeError):
+                handle = cudnn.create_handle()
+                weakref.finalize(self, cudnn.destroy_handle, handle).atexit = False
+                cudnn.set_stream(handle=handle, stream=self.stream.ptr)
+                return cudnn, handle
+        return None
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Threads take turns, or one's work would land in the other's capture."""
+        cupy = self.xp
+        with self._lock, cupy.cuda.Device(self.index), self.stream, cupy.cuda.using_allocator(self._allocate):
+            yield
+
+    # Memory
+
+    def held_bytes(self) -> int:
+        return self._main_pool.total_bytes() + sum(block.size for graph in self._graphs for block in graph.blocks)
+
+    def _allocate(self, size: int) -> Any:
+        cupy = self.xp
+        try:
+            pointer = self._pool.malloc(size)
+        except MemoryError:
+            free, total = cupy.cuda.runtime.memGetInfo()
+            raise MemoryError(
+                f"The GPU is out of memory: {size / 2**20:,.1f} MiB more were needed, with {free / 2**20:,.1f} of "
+                f"{total / 2**20:,.0f} MiB free and {self.held_bytes() / 2**20:,.0f} MiB held by this process. "
+                "Lower micro_batch_size (--micro-batch-size), which keeps the result, or seq_len or the model's size."
+            ) from None
+        self.peak_bytes = max(self.peak_bytes, self.held_bytes())
+        return pointer
+
+    def copy_in(self, host: np.ndarray) -> Array:
+        """cupy.asarray would stage it in a pinned block of the next power of two, and keep that block for good."""
+        cupy = self.xp
+        array = cupy.empty(host.shape, host.dtype)
+        array.set(host, self.stream)  # the driver has taken its copy of pageable memory when this returns
+        return array
+
+    def upload(self, target: Array, pieces: Sequence[tuple[int, np.ndarray]]) -> None:
+        """Queue one copy into the bytes `target`, of host arrays at their offsets, and return at once.
+
+        Two pinned buffers take turns, so the host fills one while the other still waits behind a running step.
+        """
+        cupy = self.xp
+        self._staging.reverse()
+        pinned, copied = self._staging[0]
+        copied.synchronize()
+        if pinned.size < target.size:
+            pinned = np.frombuffer(cupy.cuda.alloc_pinned_memory(target.size), np.uint8, target.size)
+            self._staging[0] = pinned, copied
+        for offset, host in pieces:
+            pinned[offset : offset + host.nbytes] = host.ravel().view(np.uint8)
+        target.set(pinned[: target.size], self.stream)
+        copied.record(self.stream)
+
+    # Work
+
+    def load(self, cubin: bytes, name: str, threads: int, shared_bytes: int) -> Callable[[tuple, list], None]:
+        """A kernel, as a function of its grid and its arguments: arrays, NumPy scalars, or None for a null pointer."""
+        cupy, stream = self.xp, self.stream
+        module = cupy.cuda.function.Module()
+        module.load(cubin)
+        function = module.get_function(name)
+        if shared_bytes > 48 << 10:
+            cupy.cuda.driver.funcSetAttribute(function.ptr, MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
+        return lambda grid, arguments: function(grid, (threads,), arguments, shared_bytes, stream)
+
+    def gemm(self, batch: int, m: int, n: int, k: int, a: Matrices, b: Matrices, c: Matrices, add: bool) -> None:
+        """Column-major c [m, n] = a [m, k] @ b [k, n], plus what c held if `add`, summed in the wide type."""
+        cublas, wide = self._cublas, wide_dtype(a.array.dtype)
+        zero = ZERO_AND_ONE[wide].ctypes.data
+        one = zero + wide.itemsize
+
+        def told(x: Matrices) -> tuple[int, ...]:
+            plain = x.array.data.ptr, DATA_TYPES[x.array.dtype], x.leading
+            return plain if batch == 1 else (*plain, x.batch_stride)
+
+        head = self._handle, int(a.transposed), int(b.transposed), m, n, k
+        operands = one, *told(a), *told(b), one if add else zero, *told(c)
+        if batch == 1:
+            cublas.gemm_ex(*head, *operands, COMPUTE_TYPES[wide], DEFAULT_ALGORITHM)
+        else:
+            cublas.gemm_strided_batched_ex(*head, *operands, batch, COMPUTE_TYPES[wide], DEFAULT_ALGORITHM)
+
+    def capture(self, work: Callable[[], object]) -> Graph:
+        """Record `work` without running it. It must have run once already, so that its kernels are loaded."""
+        cupy, graph, collecting = self.xp, Graph(), gc.isenabled()
+        blocks = graph.blocks
+
+        def new_block(size: int) -> Any:
+            # The graph owns it. A pool would free it when memory runs short, and would never free it when dropped.
+            blocks.append(cupy.cuda.Memory(size))
+            return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(blocks[-1].ptr, size, None, self.index), 0)
+
+        self._main_pool.free_all_blocks()
+        self._graphs.add(graph)
+        self.stream.begin_capture()
+        try:
+            self._pool = cupy.cuda.MemoryPool(new_block)
+            gc.disable()  # a collection could unload a module or destroy a handle in mid-capture
+            work()
+        except BaseException:
+            with suppress(RuntimeError):  # the stream is usable again once this is called, even if it raises
+                self.stream.end_capture()
+            raise
+        finally:
+            self._pool = self._main_pool
+            if collecting:
+                gc.enable()
+        recorded, stream = self.stream.end_capture(), self.stream
+        graph.launch = lambda: recorded.launch(stream)
+        return graph
+
+    def seconds(self, work: Callable[[], object]) -> float:
+        """How long the card takes over `work`."""
+        cupy = self.xp
+        start, stop = cupy.cuda.Event(), cupy.cuda.Event()
+        start.record(self.stream)
+        work()
+        stop.record(self.stream)
+        stop.synchronize()
+        return cupy.cuda.get_elapsed_time(start, stop) / 1000
+
+    def synchronize(self) -> None:
+        self.stream.synchronize()

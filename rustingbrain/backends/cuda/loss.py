@@ -1,0 +1,78 @@
+"""Cross-entropy, which overwrites its logits with their gradient."""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr
+
+from ..operands import Array, Weight
+from .dense import DenseKernels
+from .launch import cdiv, load_wide, my_tile, row_tile
+
+WIDEST_BLOCK = 8192
+"""Large programs keep few rows in flight, so that the second pass over a row finds it in the L2 cache."""
+ROW_MULTIPLE = 8
+"""Rows are the inner axis of the head's gradient, which cuBLAS wants aligned as well."""
+
+
+@triton.jit
+def _logits(at, row, column, n_rows, VOCAB, WIDTH):
+    """Padding is loaded and then hidden: a mask that ends at an odd column would forbid vector loads."""
+    return tl.where(column < VOCAB, load_wide(at, (row < n_rows) & (column < WIDTH)), float("-inf"))
+
+
+@triton.jit
+def _cross_entropy(
+    logits,
+    targets,
+    losses,
+    n_rows,
+    VOCAB: constexpr,
+    GRADIENT: constexpr,
+    WIDTH: constexpr,
+    ROWS: constexpr,
+    BLOCK: constexpr,
+):
+    row, first_columns, _ = my_tile(n_rows, WIDTH, ROWS, BLOCK)
+    target = tl.load(targets + row, row < n_rows, other=-1)
+    chosen = load_wide(logits + row * WIDTH + target, target >= 0)
+    peak, total = tl.full([ROWS, 1], -1e30, tl.float32), tl.zeros([ROWS, 1], tl.float32)
+    for start in range(0, VOCAB, BLOCK):
+        column = start + first_columns
+        x = _logits(logits + row * WIDTH + column, row, column, n_rows, VOCAB, WIDTH)
+        new_peak = tl.maximum(peak, tl.max(x, 1, keep_dims=True))
+        total = total * tl.exp(peak - new_peak) + tl.sum(tl.exp(x - new_peak), 1, keep_dims=True)
+        peak = new_peak
+    tl.store(losses + row, tl.where(target >= 0, peak - chosen + tl.log(total), 0.0), row < n_rows)
+    if GRADIENT:
+        tl.debug_barrier()  # every thread has read its logits before any overwrites them
+        share = 1 / total
+        for start in range(0, VOCAB, BLOCK):
+            column = start + first_columns
+            at = logits + row * WIDTH + column
+            probability = tl.exp(_logits(at, row, column, n_rows, VOCAB, WIDTH) - peak) * share
+            gradient = tl.where(column == target, probability - 1, probability)
+            tl.store(at, tl.where(target >= 0, gradient, 0.0), (row < n_rows) & (column < WIDTH))
+
+
+class LossKernels(DenseKernels):
+    def cross_entropy(self, logits: Array, targets: Array, losses: Array, gradient: bool) -> None:
+        self._padded_cross_entropy(logits, logits.shape[1], targets, losses, gradient)
+
+    def _padded_cross_entropy(self, logits: Array, vocab: int, targets: Array, losses: Array, gradient: bool) -> None:
+        rows, tile = len(logits), row_tile(logits.shape[1], WIDEST_BLOCK)
+        grid = (cdiv(rows, tile["ROWS"]),)
+        self.launch(_cross_entropy, grid, logits, targets, losses, rows, VOCAB=vocab, GRADIENT=gradient, **tile)
+
+    def vocabulary_loss(
+        self, x: Array, head: Weight, targets: Array, losses: Array, dhead: Array | None, dx: Array | None
+    ) -> None:
+        rows, vocab = len(x), len(head.value)
+        n_chunks = cdiv(rows * vocab * x.itemsize, self.logits_bytes)
+        size = cdiv(rows, n_chunks * ROW_MULTIPLE) * ROW_MULTIPLE
+        for start in range(0, rows, size):
+            chunk = slice(start, start + size)
+            logits = self.padded_dense(x[chunk], head, x.dtype)
+            self._padded_cross_entropy(logits, vocab, targets[chunk], losses[chunk], dx is not None)
+            if dx is not None:
+                self.dense_backward(logits, x[chunk], head, dhead, None, dx[chunk])
+            del logits

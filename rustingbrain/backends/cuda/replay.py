@@ -1,0 +1,52 @@
+"""A training step as one CUDA graph."""
+
+import warnings
+from collections.abc import Callable
+from itertools import accumulate
+
+import numpy as np
+
+from ..operands import Array
+from .device import Device, Graph, first_line
+
+ALIGNMENT = 256
+
+
+class Replay:
+    """The first call runs `step`, which compiles and tunes its kernels. The second records it; all later ones replay.
+
+    The inputs lie end to end in one device buffer, so that a step costs the host one copy and one launch.
+    """
+
+    def __init__(self, device: Device, step: Callable[..., None], record: bool) -> None:
+        self._device, self._step, self._to_record, self._warm = device, step, record, False
+        self._inputs: list[Array] = []
+        self._graph: Graph | None = None
+
+    def __call__(self, *host: np.ndarray) -> None:
+        with self._device.active():
+            self._upload(host)
+            if self._warm and self._to_record:
+                self._record()
+            if self._graph:
+                self._graph.launch()
+            else:
+                self._step(*self._inputs)
+            self._warm = True
+
+    def _upload(self, host: tuple[np.ndarray, ...]) -> None:
+        *offsets, size = accumulate((-(-x.nbytes // ALIGNMENT) * ALIGNMENT for x in host), initial=0)
+        pieces = list(zip(offsets, host, strict=True))
+        if not self._inputs:
+            self._packed = self._device.xp.empty((size,), np.uint8)
+            self._inputs = [self._packed[at : at + x.nbytes].view(x.dtype).reshape(x.shape) for at, x in pieces]
+        assert [(x.shape, x.dtype) for x in host] == [(x.shape, x.dtype) for x in self._inputs]
+        self._device.upload(self._packed, pieces)
+
+    def _record(self) -> None:
+        try:
+            self._graph = self._device.capture(lambda: self._step(*self._inputs))
+        except Exception as error:  # the step has run before, so it is the recording that it cannot bear
+            reason = first_line(error)
+            warnings.warn(f"The step runs kernel by kernel, not as one CUDA graph: {reason}.", stacklevel=2)
+        self._to_record = False

@@ -1,0 +1,43 @@
+"""The backend "cuda"."""
+
+import numpy as np
+
+from .attention import AttentionKernels
+from .dense import DenseKernels
+from .device import Device
+from .elementwise import ElementwiseKernels
+from .experts import ExpertKernels
+from .loss import LossKernels
+from .norm import NormKernels
+from .routing import RoutingKernels
+from .update import UpdateKernels
+
+
+class CudaBackend(
+    AttentionKernels,
+    ElementwiseKernels,
+    ExpertKernels,
+    LossKernels,
+    DenseKernels,
+    NormKernels,
+    RoutingKernels,
+    UpdateKernels,
+):
+    """cuBLAS for dense products, and Triton for all the rest."""
+
+    name = "cuda"
+    precisions = ("float32", "bfloat16")
+    best_precision = "bfloat16"
+
+    def __init__(self, device: Device) -> None:
+        super().__init__(device)
+        self.kernel_path = "cuBLAS and Triton kernels"
+        # Each chunk of logits costs a pass over the head's gradient, so chunks are as large as the card can spare.
+        self.logits_bytes = min(1 << 30, device.card.memory_bytes // 32)
+
+    def try_a_kernel(self) -> None:
+        """Raises unless Triton, its assembler and the driver work together."""
+        with self.active():
+            one = self.asarray([[1.0]], np.float32)
+            if self.to_numpy(self.add(one, one)) != 2:
+                raise ArithmeticError("a test kernel gave a wrong result")

@@ -1,0 +1,153 @@
+"""Lets the card choose among a kernel's candidates: verify each, time those that agree, and remember the fastest."""
+
+import hashlib
+import json
+import math
+import os
+import sys
+import time
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..operands import BFLOAT16, DType
+from .backend import CupyBackend
+from .device import first_line
+
+BUDGET_SECONDS = 40.0
+"""After this much tuning, compilation included, a kernel takes the best candidate so far, or the first that agrees."""
+FEWEST_TIMED_ROWS = 512
+"""Smaller work takes the first candidate that agrees."""
+REPEATS = 4
+TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2}
+"""Relative error in norm. The reference is rounded too, so these are wider than against float64."""
+
+Candidate = Callable[..., Any]
+
+
+class Sample(NamedTuple):
+    """A small call on the host, and what the portable kernel gives for it."""
+
+    arguments: tuple[Any, ...]
+    results: tuple[np.ndarray, ...]
+
+
+class UnsupportedError(Exception):
+    """A candidate does not cover this card or shape, which is no fault."""
+
+
+def random_array(dtype: DType, *shape: int) -> np.ndarray:
+    return np.random.default_rng(shape).standard_normal(shape, np.float32).astype(dtype)
+
+
+class Tuner:
+    def __init__(self, backend: CupyBackend) -> None:
+        # Not the backend itself: that would be a cycle, and delay the return of its memory.
+        self._device, self._versions, self._spent = backend.device, backend.versions, 0.0
+
+    @cached_property
+    def path(self) -> Path:
+        """One file for each card, set of library versions and text of the kernels."""
+        key = hashlib.sha256(repr((self._device.card, self._versions)).encode())
+        for source in sorted(Path(__file__).parent.glob("*.py")):
+            key.update(source.read_bytes())
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+        return cache / "rustingbrain" / f"tuning-{key.hexdigest()[:16]}.json"
+
+    @cached_property
+    def choices(self) -> dict[str, str]:
+        """The name of the winning candidate, by kernel and shape class."""
+        return self._stored()
+
+    def choose(
+        self,
+        kernel: str,
+        rows: int,
+        candidates: Mapping[str, Candidate],
+        sample: Callable[[], Sample],
+        timed: Callable[[], tuple[Any, ...]],
+    ) -> Candidate:
+        """The best of `candidates`, which come likeliest first. `timed` gives full-size arguments to time them on."""
+        key = f"{kernel}, up to {max(1 << (rows - 1).bit_length(), FEWEST_TIMED_ROWS // 2)} rows"
+        if self.choices.get(key) not in candidates:
+            self.choices[key] = self._contest(key, candidates, sample, timed if rows >= FEWEST_TIMED_ROWS else None)
+            self._store(key)
+        return candidates[self.choices[key]]
+
+    def _contest(
+        self,
+        key: str,
+        candidates: Mapping[str, Candidate],
+        sample: Callable[[], Sample],
+        timed: Callable[[], tuple[Any, ...]] | None,
+    ) -> str:
+        started, seconds = time.monotonic() - self._spent, {}
+        small, arguments = sample(), timed() if timed else None
+        for number, (name, candidate) in enumerate(candidates.items(), 1):
+            if timed:
+                _progress(f"Tuning for this card, once: {key} ({number}/{len(candidates)})", done=False)
+            try:
+                self._verify(candidate, small)
+                seconds[name] = self._time(candidate, arguments) if arguments else 0.0
+            except UnsupportedError:
+                pass
+            except Exception as error:  # a compiler's or a library's failure must cost one candidate, not the run
+                if isinstance(error, MemoryError) and not seconds:
+                    raise
+                warnings.warn(f"Not using [{name}] for {key}: {first_line(error)}.", stacklevel=2)
+            self._spent = time.monotonic() - started
+            if seconds and (not timed or self._spent > BUDGET_SECONDS):
+                break
+        if not seconds:
+            raise RuntimeError(f'No kernel for {key} works on this card. backend="cupy" needs none of them.')
+        winner = min(seconds, key=seconds.__getitem__)
+        if timed:
+            _progress(f"Tuned {key}: {winner}", done=True)
+        return winner
+
+    def _verify(self, candidate: Candidate, sample: Sample) -> None:
+        found = candidate(*(self._device.copy_in(x) if isinstance(x, np.ndarray) else x for x in sample.arguments))
+        narrow = any(getattr(x, "dtype", None) == BFLOAT16 for x in sample.arguments)
+        for array, wanted in zip(found if isinstance(found, tuple) else (found,), sample.results, strict=True):
+            wanted = wanted.astype(np.float64)
+            error = np.linalg.norm(array.get().astype(np.float64) - wanted) / np.linalg.norm(wanted)
+            if not error <= TOLERANCES["bfloat16" if narrow else "float32"]:
+                raise ArithmeticError(f"it differs from the portable kernel by {error:.1e}")
+
+    def _time(self, candidate: Candidate, arguments: tuple[Any, ...]) -> float:
+        """As a graph, because that is how it will run, and because Python launches slower than small kernels finish."""
+
+        def repeat() -> None:
+            for _ in range(REPEATS):
+                candidate(*arguments)
+
+        candidate(*arguments)
+        graph, best = self._device.capture(repeat), math.inf
+        for _ in range(REPEATS):
+            best = min(best, self._device.seconds(graph.launch))
+        return best
+
+    def _stored(self) -> dict[str, str]:
+        with suppress(OSError, ValueError, AttributeError):  # a missing or damaged file only means tuning again
+            return {key: str(name) for key, name in json.loads(self.path.read_text()).items()}
+        return {}
+
+    def _store(self, key: str) -> None:
+        aside = self.path.with_suffix(f".{os.getpid()}")
+        with suppress(OSError):
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            aside.write_text(json.dumps(self._stored() | {key: self.choices[key]}, indent=1))
+            aside.replace(self.path)
+
+
+def _progress(line: str, done: bool) -> None:
+    """A terminal shows one line that changes; a log gets the results."""
+    if sys.stderr.isatty():
+        print("\r\x1b[K" + ("" if done else line[:119]), end="", file=sys.stderr, flush=True)
+    elif done:
+        print(line, file=sys.stderr, flush=True)

@@ -1,0 +1,132 @@
+"""Gradient clipping and the optimisers. An update also writes the 16-bit weights and resets the gradient."""
+
+import math
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.language import constexpr
+
+from ..operands import FLOAT32, Array, Control, Flat, Status
+from ..portable import update as portable
+from .launch import TritonKernels, cdiv, load_wide
+
+BLOCK = constexpr(2048)
+WARPS = 8
+PARTIAL_SUMS = constexpr(1024)
+CLIP_EPS = constexpr(portable.CLIP_EPS)
+LEARNING_RATE, GRADIENT_SCALE = constexpr(Control.LEARNING_RATE.value), constexpr(Control.GRADIENT_SCALE.value)
+NORM, FACTOR, UPDATES = constexpr(Status.NORM.value), constexpr(Status.FACTOR.value), constexpr(Status.UPDATES.value)
+SKIPPED, SKIPPED_IN_A_ROW = constexpr(Status.SKIPPED.value), constexpr(Status.SKIPPED_IN_A_ROW.value)
+
+
+@triton.jit
+def _block(number, SIZE):
+    at = tl.cast(number, tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    return at, at < SIZE
+
+
+@triton.jit
+def _sum_squares(gradients, partial_sums, n_blocks, SIZE: constexpr):
+    total = tl.zeros([BLOCK], tl.float32)
+    for number in range(tl.program_id(0), n_blocks, tl.num_programs(0)):
+        at, inside = _block(number, SIZE)
+        gradient = load_wide(gradients + at, inside)
+        total += gradient * gradient
+    tl.store(partial_sums + tl.program_id(0), tl.sum(total))
+
+
+@triton.jit
+def _record_norm(partial_sums, controls, status, n_sums, max_norm):
+    at, scale = tl.arange(0, PARTIAL_SUMS), tl.load(controls + GRADIENT_SCALE)
+    norm = tl.sqrt(tl.sum(load_wide(partial_sums + at, at < n_sums))) * scale
+    good = norm < float("inf")
+    tl.store(status + NORM, norm)
+    tl.store(status + FACTOR, tl.where(good, scale * tl.minimum(1.0, max_norm / (norm + CLIP_EPS)), 0.0))
+    tl.store(status + UPDATES, tl.load(status + UPDATES) + tl.where(good, 1.0, 0.0))
+    tl.store(status + SKIPPED, tl.load(status + SKIPPED) + tl.where(good, 0.0, 1.0))
+    tl.store(status + SKIPPED_IN_A_ROW, tl.where(good, 0.0, tl.load(status + SKIPPED_IN_A_ROW) + 1))
+
+
+@triton.jit
+def _descend(values, rounded, at, inside, value, direction, controls, decay, n_decayed):
+    value -= tl.load(controls + LEARNING_RATE) * (direction + tl.where(at < n_decayed, decay, 0.0) * value)
+    tl.store(values + at, value, inside)
+    if rounded is not None:
+        tl.store(rounded + at, value, inside)
+
+
+@triton.jit
+def _reset(gradients, at, inside):
+    tl.debug_barrier()  # the thread that zeroes an element need not be the one that read it
+    tl.store(gradients + at, 0.0, inside)
+
+
+@triton.jit
+def _sgd(values, gradients, rounded, controls, status, decay, n_decayed, velocity, momentum, SIZE: constexpr):
+    at, inside = _block(tl.program_id(0), SIZE)
+    if tl.load(status + SKIPPED_IN_A_ROW) == 0:
+        value, direction = load_wide(values + at, inside), load_wide(gradients + at, inside) * tl.load(status + FACTOR)
+        if velocity is not None:
+            direction += momentum * load_wide(velocity + at, inside)
+            tl.store(velocity + at, direction, inside)
+        _descend(values, rounded, at, inside, value, direction, controls, decay, n_decayed)
+    _reset(gradients, at, inside)
+
+
+@triton.jit
+def _one_minus_exp(x):
+    """For x <= 0. Near zero the subtraction would lose most digits, so a series stands in."""
+    series = -x * (1 + x / 2 * (1 + x / 3 * (1 + x / 4 * (1 + x / 5 * (1 + x / 6)))))
+    return tl.where(x > -0.25, series, 1 - tl.exp(x))
+
+
+@triton.jit
+def _adamw(
+    values, gradients, rounded, controls, status, decay, n_decayed, means, squares, log1, log2, eps, SIZE: constexpr
+):
+    """The betas come as logarithms, from which 1 - beta ** n follows to full precision."""
+    at, inside = _block(tl.program_id(0), SIZE)
+    if tl.load(status + SKIPPED_IN_A_ROW) == 0:
+        value, gradient = load_wide(values + at, inside), load_wide(gradients + at, inside) * tl.load(status + FACTOR)
+        mean, square = load_wide(means + at, inside), load_wide(squares + at, inside)
+        mean += _one_minus_exp(log1) * (gradient - mean)
+        square += _one_minus_exp(log2) * (gradient * gradient - square)
+        tl.store(means + at, mean, inside)
+        tl.store(squares + at, square, inside)
+        updates = tl.maximum(tl.load(status + UPDATES), 1.0)
+        first, second = 1 / _one_minus_exp(updates * log1), 1 / _one_minus_exp(updates * log2)
+        direction = mean * first / (tl.sqrt(square * second) + eps)
+        _descend(values, rounded, at, inside, value, direction, controls, decay, n_decayed)
+    _reset(gradients, at, inside)
+
+
+class UpdateKernels(TritonKernels):
+    def clip_gradient(self, gradients: Array, controls: Array, status: Array, max_norm: float) -> None:
+        n_blocks = cdiv(gradients.size, BLOCK.value)
+        sums = self.empty((min(n_blocks, PARTIAL_SUMS.value),), FLOAT32)
+        self.launch(_sum_squares, sums.shape, gradients, sums, n_blocks, SIZE=gradients.size, warps=WARPS)
+        self.launch(_record_norm, (1,), sums, controls, status, len(sums), float(max_norm), warps=1)
+
+    def sgd(
+        self, flat: Flat, velocity: Array | None, controls: Array, status: Array, momentum: float, decay: float
+    ) -> None:
+        self._update(_sgd, flat, controls, status, decay, velocity, float(momentum))
+
+    def adamw(
+        self,
+        flat: Flat,
+        moments: tuple[Array, Array],
+        controls: Array,
+        status: Array,
+        betas: tuple[float, float],
+        eps: float,
+        decay: float,
+    ) -> None:
+        logs = (math.log(max(beta, 1e-30)) for beta in betas)
+        self._update(_adamw, flat, controls, status, decay, *moments, *logs, float(eps))
+
+    def _update(self, kernel: Any, flat: Flat, controls: Array, status: Array, decay: float, *own: Any) -> None:
+        size = flat.values.size
+        common = flat.values, flat.gradients, flat.rounded, controls, status, float(decay), flat.n_decayed
+        self.launch(kernel, (cdiv(size, BLOCK.value),), *common, *own, SIZE=size, warps=WARPS)

@@ -1,0 +1,156 @@
+"""Compiles what the backend launches to real cubins, with no GPU, and reads the result.
+
+The variants are not listed by hand: workloads run on a simulated card that executes nothing and notes each one.
+"""
+
+import re
+import subprocess
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+
+triton = pytest.importorskip("triton")
+pytest.importorskip("cupy")
+
+from rustingbrain.backends.cuda import compiler, device, flash, tuned
+from rustingbrain.backends.operands import BFLOAT16, FLOAT32, Heads
+from rustingbrain.diagnostics.cases import CASES
+from rustingbrain.diagnostics.parity import results
+from rustingbrain.models.config import LmConfig
+from rustingbrain.models.transformer import Transformer
+from rustingbrain.training.optimizers import SGD, AdamW
+from rustingbrain.training.trainer import Trainer
+
+from .simulated import libraries, programs
+from .simulated.gpu import CARDS, INDEX, Gpu
+
+ARCHITECTURES = [80, 86, 89, 90, 120]
+DENSE = LmConfig(50257, 768, 1, 12, 4, 1408, qkv_bias=True, dropout=0.1)
+MOE = LmConfig(256, 768, 1, 12, 4, n_experts=16, expert_d_ff=704)
+PTX_BYTES = {"8": 1, "16": 2, "32": 4, "64": 8}
+
+
+def train(backend, dtype, config, optimizer=None):
+    model = Transformer(config, backend, dtype.name, weights=lambda name, shape: np.zeros(shape, np.float32))
+    trainer, ids = Trainer(model, optimizer), np.zeros((1, 512), int)
+    trainer.step(ids, ids)
+    trainer.evaluate(ids, ids)
+
+
+def attend(backend, dtype, heads):
+    qkv, positions = backend.empty((512, heads.width), dtype), backend.empty((512,), np.int32)
+    backend.rope(qkv, positions, backend.empty((512, heads.head_dim), FLOAT32), heads)
+    y, lse = backend.attention(qkv, heads, 512)
+    backend.attention_backward(y, qkv, y, lse, heads, 512)
+    cache = backend.empty((1, 512, 2 * heads.kv_width), dtype)
+    backend.store_kv(qkv, positions, cache, heads)
+    backend.cached_attention(qkv[:1], positions[:1], cache, heads)
+
+
+def check(backend, dtype, kind):
+    """What `rustingbrain check` launches, with its sizes of 1 and its primes."""
+    for case in CASES:
+        if case.name.startswith(kind + ":"):
+            results(case, backend, dtype.name)
+
+
+WORKLOADS = {
+    "dense": partial(train, config=DENSE, optimizer=AdamW()),
+    "moe": partial(train, config=MOE, optimizer=SGD(momentum=0.9)),
+    "moe top 1": partial(train, config=replace(MOE, experts_per_token=1), optimizer=SGD()),
+    **{f"head {size}": partial(attend, heads=Heads(12, 4, size)) for size in (16, 32, 48, 64, 128, 256)},
+    **{f"head {size} window": partial(attend, heads=Heads(8, 8, size, 200)) for size in (64, 128)},
+}
+CHECKS = {kind: partial(check, kind=kind) for kind in dict.fromkeys(case.name.split(":")[0] for case in CASES)}
+
+
+class Untuned:
+    """Stands in for the tuner: runs the first `count` candidates, or all."""
+
+    def __init__(self, count):
+        self._count = count
+
+    def choose(self, kernel, rows, candidates, sample, timed):
+        return lambda *arguments: [run(*arguments) for run in list(candidates.values())[: self._count]][0]  # noqa: RUF015
+
+
+def launched(workload, capability, dtype, candidates=None):
+    """Each variant that the workload launches, with the width in bytes of each argument that it is passed."""
+    found = {}
+
+    def note(gpu, variant, grid, values):
+        found[variant] = [x.itemsize if isinstance(x, np.generic) else 8 for x in values]
+
+    with pytest.MonkeyPatch.context() as patch:
+        libraries.install(patch, Gpu(CARDS[capability], sparse=True))
+        patch.setattr(programs, "launch", note)
+        backend = tuned.CudaBackend(device.Device(INDEX))
+        backend.tuner = Untuned(candidates)
+        with backend.active():
+            workload(backend, dtype)
+    assert found
+    return found
+
+
+def disassembly(built, tmp_path, option):
+    (tmp_path / "kernel.cubin").write_bytes(built.asm["cubin"])
+    command = [triton.knobs.nvidia.cuobjdump.path, option, tmp_path / "kernel.cubin"]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def inspect(variant, widths, capability, tmp_path, aligned):
+    """`aligned` says that the shapes are a real model's, for which the code must also be fast."""
+    built, constants = compiler.compile_variant(variant, capability), dict(variant.constants)
+    ptx, where = built.asm["ptx"], f"{variant.kernel.__name__} {variant[1:]}"
+    entry = ptx.split(".entry")[1].split(")")[0]
+    assert entry.split("(")[0].strip() == built.metadata.name
+    assert [PTX_BYTES[bits] for bits in re.findall(r"\.param \.[a-z](\d+)", entry)] == widths, where
+    assert built.metadata.shared <= CARDS[capability].shared_bytes, where
+    assert built.metadata.num_warps == variant.warps and "tf32" not in ptx, where
+    usage = disassembly(built, tmp_path, "--dump-resource-usage")
+    registers, spilled = (int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK"))
+    assert registers * 32 * variant.warps <= 1 << 16, where
+    if not aligned:
+        return
+    if "M" not in constants:
+        assert not spilled, where
+        if constants.get("BLOCK", 0) >= 256 or "SIZE" in constants:
+            assert re.search(r"ld\.global\S*\.v[248]", ptx), f"no vector loads: {where}"
+    elif variant.types[0].startswith("*bf16"):
+        assert "mma" in ptx, f"no tensor cores: {where}"
+        if capability == 90 and constants.get("DIM", 64) in (64, 128) and variant.kernel is not flash.cached:
+            assert "wgmma.mma_async" in ptx and "mma.sync" not in ptx, f"no wgmma: {where}"
+            assert "cp.async.cg" in ptx and re.search(r"cp\.async\.wait_group\s+[1-9]", ptx), f"no pipeline: {where}"
+            assert not spilled, where
+
+
+def compile_all(workload, capability, dtype, tmp_path, candidates=None, aligned=True):
+    for variant, widths in launched(workload, capability, dtype, candidates).items():
+        inspect(variant, widths, capability, tmp_path, aligned)
+
+
+@pytest.mark.parametrize(
+    ("workload", "capability", "dtype"),
+    [("dense", 90, BFLOAT16), ("moe", 90, BFLOAT16), ("head 128", 86, BFLOAT16), ("head 64", 120, FLOAT32)],
+    ids=str,
+)
+def test_a_sample_compiles(workload, capability, dtype, tmp_path):
+    compile_all(WORKLOADS[workload], capability, dtype, tmp_path, candidates=1)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT32], ids=str)
+@pytest.mark.parametrize("workload", WORKLOADS)
+@pytest.mark.parametrize("capability", ARCHITECTURES, ids="sm_{}".format)
+def test_every_candidate_compiles(workload, capability, dtype, tmp_path):
+    compile_all(WORKLOADS[workload], capability, dtype, tmp_path)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT32], ids=str)
+@pytest.mark.parametrize("kind", CHECKS)
+@pytest.mark.parametrize("capability", [86, 90], ids="sm_{}".format)
+def test_odd_sizes_compile(kind, capability, dtype, tmp_path):
+    compile_all(CHECKS[kind], capability, dtype, tmp_path, candidates=1, aligned=False)

@@ -1,0 +1,113 @@
+"""The tuner, and cuDNN as one of its candidates. On the simulated card, time is the number of programs run."""
+
+import json
+from functools import partial
+
+import numpy as np
+import pytest
+
+from rustingbrain.backends import get_backend
+from rustingbrain.backends.cuda import tuner
+from rustingbrain.backends.operands import BFLOAT16, FLOAT32, Heads
+from rustingbrain.diagnostics.parity import TOLERANCES, relative_error
+
+from .simulated.cudnn import Cudnn
+from .simulated.gpu import CARDS
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+@pytest.fixture(autouse=True)
+def _empty_cache(_libraries_and_a_cache_of_our_own, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+
+
+def contest(backend, rows=1024, **kinds):
+    """Candidates that double their input, or multiply it by a wrong factor, at a cost. Returns the names that ran."""
+    ran, ones = [], np.ones((2, 2), FLOAT32)
+
+    def candidate(name, factor, cost, x):
+        ran.append(name)
+        for _ in range(cost):
+            backend.add(x, x)
+        return x * factor
+
+    candidates = {name: partial(candidate, name, *kind) for name, kind in kinds.items()}
+    with backend.active():
+        sample, timed = lambda: tuner.Sample((ones,), (2 * ones,)), lambda: (backend.asarray(ones),)
+        winner = backend.tuner.choose("doubling", rows, candidates, sample, timed)
+    return winner.args[0], set(ran)
+
+
+def test_the_fastest_wins_and_is_remembered_for_this_card_and_size(simulate, capsys):
+    kinds = dict(slow=(2, 3), fast=(2, 1), middling=(2, 2))
+    assert contest(simulate(), **kinds) == ("fast", set(kinds))
+    assert capsys.readouterr() == ("", "Tuned doubling, up to 1024 rows: fast\n")
+    assert contest(simulate(), rows=1000, **kinds) == ("fast", set())
+    assert capsys.readouterr() == ("", "")
+    assert contest(simulate(), rows=4096, **kinds) == ("fast", set(kinds))
+    assert contest(simulate(card=CARDS[86]), **kinds) == ("fast", set(kinds))
+
+
+def test_a_terminal_shows_progress(simulate, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    contest(simulate(), one=(2, 1), two=(2, 2))
+    assert "Tuning for this card, once: doubling, up to 1024 rows (2/2)" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("factor", [2.001, float("nan")])
+def test_a_candidate_that_disagrees_is_reported_and_never_used(simulate, factor):
+    with pytest.warns(UserWarning, match=r"Not using \[wrong\] .* differs from the portable kernel"):
+        assert contest(simulate(), wrong=(factor, 0), right=(2, 5))[0] == "right"
+    with pytest.warns(UserWarning), pytest.raises(RuntimeError, match=r'works on this card. backend="cupy"'):
+        contest(simulate(), wrong=(factor, 0))
+
+
+def test_small_work_and_a_spent_budget_take_the_first_that_agrees(simulate, monkeypatch):
+    assert contest(simulate(), rows=100, slow=(2, 3), fast=(2, 1)) == ("slow", {"slow"})
+    monkeypatch.setattr(tuner, "BUDGET_SECONDS", 0.0)
+    assert contest(simulate(), slow=(2, 3), fast=(2, 1)) == ("slow", {"slow"})
+
+
+@pytest.mark.parametrize("text", ["{", "[1]", '{"doubling, up to 1024 rows": ["gone"]}'])
+def test_a_damaged_cache_only_means_tuning_again(simulate, text):
+    backend = simulate()
+    backend.tuner.path.parent.mkdir()
+    backend.tuner.path.write_text(text)
+    assert contest(backend, slow=(2, 3), fast=(2, 1))[0] == "fast"
+    assert json.loads(backend.tuner.path.read_text()) == {"doubling, up to 1024 rows": "fast"}
+
+
+def test_a_cache_that_cannot_be_written_is_no_error(simulate, tmp_path):
+    (tmp_path / "rustingbrain").write_text("a file in the way")
+    assert contest(simulate(), slow=(2, 3), fast=(2, 1))[0] == "fast"
+
+
+def attention_error(backend, heads, batch=4, seq_len=128):
+    qkv, dy = (tuner.random_array(BFLOAT16, batch * seq_len, width) for width in (heads.width, heads.q_width))
+
+    def run(backend, dtype):
+        with backend.active():
+            x, upstream = backend.asarray(qkv, dtype), backend.asarray(dy, dtype)
+            y, lse = backend.attention(x, heads, seq_len)
+            results = y, lse, backend.attention_backward(upstream, x, y, lse, heads, seq_len)
+            return [backend.to_numpy(array).astype(float) for array in results]
+
+    return max(map(relative_error, run(backend, BFLOAT16), run(get_backend("numpy"), float)))
+
+
+@pytest.mark.parametrize("supported", [True, False])
+def test_cudnn_competes_where_it_has_a_plan(simulate, monkeypatch, supported):
+    for tiles in ("FORWARD_TILES", "BACKWARD_TILES"):
+        monkeypatch.setattr(f"rustingbrain.backends.cuda.attention.{tiles}", {BFLOAT16: {64: [(128, 64, 8, 3)]}})
+    backend = simulate(cudnn=partial(Cudnn, supported=supported))
+    assert attention_error(backend, Heads(4, 2, 16) if supported else Heads(1, 1, 16)) <= TOLERANCES["bfloat16"]
+    assert [winner == "cuDNN" for winner in backend.tuner.choices.values()] == [supported] * 2
+    assert "cuDNN 9.19.0" in backend.describe()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_the_tuned_attention_is_right_at_full_size(real_card, head_dim):
+    error = attention_error(real_card("cuda", "bfloat16"), Heads(12, 4, head_dim), batch=2, seq_len=1024)
+    assert error <= TOLERANCES["bfloat16"]
