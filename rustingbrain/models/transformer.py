@@ -80,6 +80,7 @@ class Transformer(nn.Model):
         self.head = self.embedding if config.tie_embeddings else nn.Dense(config.d_model, config.vocab_size)
         super().__init__(backend, precision, seed, threads, weights)
         self._rope_tables: dict[int, Array] = {}
+        self._indices: dict[tuple[int, ...], Array] = {}
 
     def hidden(self, run: Pass, ids: Array, positions: Positions) -> Tensor:
         """What the head sees, for flat ids."""
@@ -98,7 +99,10 @@ class Transformer(nn.Model):
     def positions(self, ids: Array, targets: Array | None = None, cache: KvCache | None = None) -> Positions:
         """For whole sequences, ids [batch, seq]."""
         seq_len = ids.shape[1]
-        indices = self.backend.xp.arange(ids.size, dtype=np.int32) % np.int32(seq_len)
+        if (indices := self._indices.get(ids.shape)) is None:
+            indices = self.backend.xp.arange(ids.size, dtype=np.int32) % np.int32(seq_len)
+            if targets is not None:  # kept like the tables, so that a step launches nothing to make them
+                self._indices[ids.shape] = indices
         return Positions(seq_len, indices, self.rope_table(seq_len), targets, cache)
 
     def loss(self, run: Pass, inputs: Array, targets: Array, losses: Array) -> None:

@@ -23,13 +23,13 @@ from rustingbrain.models.transformer import Transformer
 from rustingbrain.training.optimizers import SGD, AdamW
 from rustingbrain.training.trainer import Trainer
 
+from .choosers import Each, Nth
 from .simulated import libraries, programs
 from .simulated.gpu import CARDS, INDEX, Gpu
 
 ARCHITECTURES = [80, 86, 89, 90, 120]
 DENSE = LmConfig(50257, 768, 1, 12, 4, 1408, qkv_bias=True, dropout=0.1)
 MOE = LmConfig(256, 768, 1, 12, 4, n_experts=16, expert_d_ff=704)
-PTX_BYTES = {"8": 1, "16": 2, "32": 4, "64": 8}
 
 
 def train(backend, dtype, config, optimizer=None):
@@ -66,17 +66,7 @@ WORKLOADS = {
 CHECKS = {kind: partial(check, kind=kind) for kind in dict.fromkeys(case.name.split(":")[0] for case in CASES)}
 
 
-class Untuned:
-    """Stands in for the tuner: runs the first `count` candidates, or all."""
-
-    def __init__(self, count):
-        self._count = count
-
-    def choose(self, kernel, rows, candidates, sample, timed):
-        return lambda *arguments: [run(*arguments) for run in list(candidates.values())[: self._count]][0]  # noqa: RUF015
-
-
-def launched(workload, capability, dtype, candidates=None):
+def launched(workload, capability, dtype, chooser):
     """Each variant that the workload launches, with the width in bytes of each argument that it is passed."""
     found = {}
 
@@ -87,7 +77,7 @@ def launched(workload, capability, dtype, candidates=None):
         libraries.install(patch, Gpu(CARDS[capability], sparse=True))
         patch.setattr(programs, "launch", note)
         backend = tuned.CudaBackend(device.Device(INDEX))
-        backend.tuner = Untuned(candidates)
+        backend.tuner = chooser
         with backend.active():
             workload(backend, dtype)
     assert found
@@ -106,7 +96,7 @@ def inspect(variant, widths, capability, tmp_path, aligned):
     ptx, where = built.asm["ptx"], f"{variant.kernel.__name__} {variant[1:]}"
     entry = ptx.split(".entry")[1].split(")")[0]
     assert entry.split("(")[0].strip() == built.metadata.name
-    assert [PTX_BYTES[bits] for bits in re.findall(r"\.param \.[a-z](\d+)", entry)] == widths, where
+    assert [int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+)", entry)] == widths, where
     assert built.metadata.shared <= CARDS[capability].shared_bytes, where
     assert built.metadata.num_warps == variant.warps and "tf32" not in ptx, where
     usage = disassembly(built, tmp_path, "--dump-resource-usage")
@@ -126,8 +116,8 @@ def inspect(variant, widths, capability, tmp_path, aligned):
             assert not spilled, where
 
 
-def compile_all(workload, capability, dtype, tmp_path, candidates=None, aligned=True):
-    for variant, widths in launched(workload, capability, dtype, candidates).items():
+def compile_all(workload, capability, dtype, tmp_path, chooser, aligned=True):
+    for variant, widths in launched(workload, capability, dtype, chooser).items():
         inspect(variant, widths, capability, tmp_path, aligned)
 
 
@@ -137,7 +127,7 @@ def compile_all(workload, capability, dtype, tmp_path, candidates=None, aligned=
     ids=str,
 )
 def test_a_sample_compiles(workload, capability, dtype, tmp_path):
-    compile_all(WORKLOADS[workload], capability, dtype, tmp_path, candidates=1)
+    compile_all(WORKLOADS[workload], capability, dtype, tmp_path, Nth(0))
 
 
 @pytest.mark.kernels
@@ -145,7 +135,7 @@ def test_a_sample_compiles(workload, capability, dtype, tmp_path):
 @pytest.mark.parametrize("workload", WORKLOADS)
 @pytest.mark.parametrize("capability", ARCHITECTURES, ids="sm_{}".format)
 def test_every_candidate_compiles(workload, capability, dtype, tmp_path):
-    compile_all(WORKLOADS[workload], capability, dtype, tmp_path)
+    compile_all(WORKLOADS[workload], capability, dtype, tmp_path, Each())
 
 
 @pytest.mark.kernels
@@ -153,4 +143,4 @@ def test_every_candidate_compiles(workload, capability, dtype, tmp_path):
 @pytest.mark.parametrize("kind", CHECKS)
 @pytest.mark.parametrize("capability", [86, 90], ids="sm_{}".format)
 def test_odd_sizes_compile(kind, capability, dtype, tmp_path):
-    compile_all(CHECKS[kind], capability, dtype, tmp_path, candidates=1, aligned=False)
+    compile_all(CHECKS[kind], capability, dtype, tmp_path, Nth(0), aligned=False)

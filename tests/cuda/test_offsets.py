@@ -7,7 +7,7 @@ import pytest
 
 from rustingbrain.backends.operands import BFLOAT16, FLOAT32, Flat, Heads, Routing, Status, Weight
 
-from .test_parity import Nth
+from .choosers import Nth
 
 WIDTH, SEQ_LEN = 1024, 128
 ROWS = 2**31 // WIDTH + SEQ_LEN

@@ -7,6 +7,8 @@ from rustingbrain.backends.operands import BFLOAT16, FLOAT32, Weight
 from rustingbrain.diagnostics.cases import CASES
 from rustingbrain.diagnostics.parity import compare
 
+from .choosers import Nth
+
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # a candidate that the tuner rejects must not pass unseen
 
 both_precisions = pytest.mark.parametrize("precision", ["float32", "bfloat16"])
@@ -24,16 +26,6 @@ def cases(*starts):
 def test_kernels_match_float64(card, case, precision, name):
     outcome = compare(case, card(name, precision), precision)
     assert outcome.passed, outcome
-
-
-class Nth:
-    """Stands in for the tuner, whose own choice on small inputs is always the first candidate."""
-
-    def __init__(self, n):
-        self._n = n
-
-    def choose(self, kernel, rows, candidates, sample, timed):
-        return list(candidates.values())[self._n % len(candidates)]
 
 
 @pytest.mark.parametrize("n", [1, 2, 3])

@@ -42,17 +42,11 @@ def contest(backend, rows=1024, **kinds):
 def test_the_fastest_wins_and_is_remembered_for_this_card_and_size(simulate, capsys):
     kinds = dict(slow=(2, 3), fast=(2, 1), middling=(2, 2))
     assert contest(simulate(), **kinds) == ("fast", set(kinds))
-    assert capsys.readouterr() == ("", "Tuned doubling, up to 1024 rows: fast\n")
+    assert capsys.readouterr() == ("", "Tuning for this card, once: doubling, up to 1024 rows\n")
     assert contest(simulate(), rows=1000, **kinds) == ("fast", set())
     assert capsys.readouterr() == ("", "")
     assert contest(simulate(), rows=4096, **kinds) == ("fast", set(kinds))
     assert contest(simulate(card=CARDS[86]), **kinds) == ("fast", set(kinds))
-
-
-def test_a_terminal_shows_progress(simulate, capsys, monkeypatch):
-    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
-    contest(simulate(), one=(2, 1), two=(2, 2))
-    assert "Tuning for this card, once: doubling, up to 1024 rows (2/2)" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("factor", [2.001, float("nan")])
@@ -65,8 +59,10 @@ def test_a_candidate_that_disagrees_is_reported_and_never_used(simulate, factor)
 
 def test_small_work_and_a_spent_budget_take_the_first_that_agrees(simulate, monkeypatch):
     assert contest(simulate(), rows=100, slow=(2, 3), fast=(2, 1)) == ("slow", {"slow"})
-    monkeypatch.setattr(tuner, "BUDGET_SECONDS", 0.0)
-    assert contest(simulate(), slow=(2, 3), fast=(2, 1)) == ("slow", {"slow"})
+    with monkeypatch.context() as patch:
+        patch.setattr(tuner, "BUDGET_SECONDS", 0.0)
+        assert contest(simulate(), slow=(2, 3), fast=(2, 1)) == ("slow", {"slow"})
+    assert contest(simulate(), slow=(2, 3), fast=(2, 1))[0] == "fast"
 
 
 @pytest.mark.parametrize("text", ["{", "[1]", '{"doubling, up to 1024 rows": ["gone"]}'])

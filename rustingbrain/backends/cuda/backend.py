@@ -28,6 +28,7 @@ class CupyBackend(PortableBackend):
         self.kernel_path = "cuBLAS and the portable kernels"
         # The portable loss holds several wide copies of its logits.
         self.logits_bytes = min(256 << 20, device.card.memory_bytes // 128)
+        self.micro_batch_tokens = min(self.micro_batch_tokens, device.card.memory_bytes >> 20)  # a MiB for each
         if instead_of_triton:
             self.name, self.precisions = "cuda", ("float32",)
             self.kernel_path += f" ({instead_of_triton})"

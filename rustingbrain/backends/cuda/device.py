@@ -55,6 +55,7 @@ class Graph:
 
     launch: Callable[[], None] = field(init=False)
     blocks: list[Any] = field(default_factory=list)
+    n_bytes: int = 0
 
 
 def first_line(error: BaseException) -> str:
@@ -173,7 +174,7 @@ class Device:
     # Memory
 
     def held_bytes(self) -> int:
-        return self._main_pool.total_bytes() + sum(block.size for graph in self._graphs for block in graph.blocks)
+        return self._main_pool.total_bytes() + sum(graph.n_bytes for graph in self._graphs)
 
     def _allocate(self, size: int) -> Any:
         cupy = self.xp
@@ -245,12 +246,14 @@ class Device:
     def capture(self, work: Callable[[], object]) -> Graph:
         """Record `work` without running it. It must have run once already, so that its kernels are loaded."""
         cupy, graph, collecting = self.xp, Graph(), gc.isenabled()
-        blocks = graph.blocks
+        owner = weakref.proxy(graph)  # the pool may outlive the graph, and must not keep its memory
 
         def new_block(size: int) -> Any:
             # The graph owns it. A pool would free it when memory runs short, and would never free it when dropped.
-            blocks.append(cupy.cuda.Memory(size))
-            return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(blocks[-1].ptr, size, None, self.index), 0)
+            block = cupy.cuda.Memory(size)
+            owner.blocks.append(block)
+            owner.n_bytes += size
+            return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(block.ptr, size, None, self.index), 0)
 
         self._main_pool.free_all_blocks()
         self._graphs.add(graph)

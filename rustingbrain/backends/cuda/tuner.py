@@ -21,8 +21,8 @@ from .device import first_line
 
 BUDGET_SECONDS = 40.0
 """After this much tuning, compilation included, a kernel takes the best candidate so far, or the first that agrees."""
-FEWEST_TIMED_ROWS = 512
-"""Smaller work takes the first candidate that agrees."""
+MOST_UNTIMED_ROWS = 256
+"""Work this small takes the first candidate that agrees."""
 REPEATS = 4
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2}
 """Relative error in norm. The reference is rounded too, so these are wider than against float64."""
@@ -73,10 +73,10 @@ class Tuner:
         timed: Callable[[], tuple[Any, ...]],
     ) -> Candidate:
         """The best of `candidates`, which come likeliest first. `timed` gives full-size arguments to time them on."""
-        key = f"{kernel}, up to {max(1 << (rows - 1).bit_length(), FEWEST_TIMED_ROWS // 2)} rows"
+        most_rows = max(1 << (rows - 1).bit_length(), MOST_UNTIMED_ROWS)
+        key = f"{kernel}, up to {most_rows} rows"
         if self.choices.get(key) not in candidates:
-            self.choices[key] = self._contest(key, candidates, sample, timed if rows >= FEWEST_TIMED_ROWS else None)
-            self._store(key)
+            self._contest(key, candidates, sample, timed if most_rows > MOST_UNTIMED_ROWS else None)
         return candidates[self.choices[key]]
 
     def _contest(
@@ -85,12 +85,15 @@ class Tuner:
         candidates: Mapping[str, Candidate],
         sample: Callable[[], Sample],
         timed: Callable[[], tuple[Any, ...]] | None,
-    ) -> str:
-        started, seconds = time.monotonic() - self._spent, {}
+    ) -> None:
+        if timed:
+            print(f"Tuning for this card, once: {key}", file=sys.stderr, flush=True)
+        started, cut_short = time.monotonic() - self._spent, False
         small, arguments = sample(), timed() if timed else None
-        for number, (name, candidate) in enumerate(candidates.items(), 1):
-            if timed:
-                _progress(f"Tuning for this card, once: {key} ({number}/{len(candidates)})", done=False)
+        seconds: dict[str, float] = {}
+        for name, candidate in candidates.items():
+            if seconds and (not timed or (cut_short := self._spent > BUDGET_SECONDS)):
+                break
             try:
                 self._verify(candidate, small)
                 seconds[name] = self._time(candidate, arguments) if arguments else 0.0
@@ -101,14 +104,11 @@ class Tuner:
                     raise
                 warnings.warn(f"Not using [{name}] for {key}: {first_line(error)}.", stacklevel=2)
             self._spent = time.monotonic() - started
-            if seconds and (not timed or self._spent > BUDGET_SECONDS):
-                break
         if not seconds:
             raise RuntimeError(f'No kernel for {key} works on this card. backend="cupy" needs none of them.')
-        winner = min(seconds, key=seconds.__getitem__)
-        if timed:
-            _progress(f"Tuned {key}: {winner}", done=True)
-        return winner
+        self.choices[key] = min(seconds, key=seconds.__getitem__)
+        if not cut_short:  # or else the next run finishes the contest
+            self._store(key)
 
     def _verify(self, candidate: Candidate, sample: Sample) -> None:
         found = candidate(*(self._device.copy_in(x) if isinstance(x, np.ndarray) else x for x in sample.arguments))
@@ -143,11 +143,3 @@ class Tuner:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             aside.write_text(json.dumps(self._stored() | {key: self.choices[key]}, indent=1))
             aside.replace(self.path)
-
-
-def _progress(line: str, done: bool) -> None:
-    """A terminal shows one line that changes; a log gets the results."""
-    if sys.stderr.isatty():
-        print("\r\x1b[K" + ("" if done else line[:119]), end="", file=sys.stderr, flush=True)
-    elif done:
-        print(line, file=sys.stderr, flush=True)

@@ -7,6 +7,7 @@ A pointer may touch only the array that it was derived from. Programs run in a s
 import functools
 import math
 import types
+from collections import Counter
 from contextlib import contextmanager
 
 import numpy as np
@@ -31,14 +32,14 @@ class Pointer(tl.pointer_type):
     def __init__(self, name, raw):
         super().__init__(getattr(tl, raw.dtype.name))
         self.argument, self.raw, self.start = name, raw, raw.ctypes.data
-        self.moved = {"read": 0, "written": 0}
+        self.moved = Counter()
 
     def touch(self, addresses, mask, *ways):
         touched = addresses[np.broadcast_to(mask, addresses.shape)]
         if touched.size and not self.start <= int(touched.min()) <= int(touched.max()) < self.start + self.raw.nbytes:
             raise Fault(f"an unmasked access outside the array `{self.argument}`")
         for way in ways:
-            self.moved[way] += touched.size * self.raw.itemsize
+            self.moved[self.argument, way, self.raw.nbytes] += touched.size * self.raw.itemsize
 
 
 def _widened(x):
@@ -154,16 +155,18 @@ def launch(gpu, variant, grid, values):
 
     def work():
         order = _shuffled(total) if not gpu.sparse else sorted({0, total // 2, total - 1})
-        for pointer in pointers:
-            pointer.moved = dict.fromkeys(pointer.moved, 0)
+        most = Counter()
         with _interpreting():
             BUILDER.set_grid_dim(*grid)
             for number in order:
                 BUILDER.set_grid_idx(*np.unravel_index(number, grid))
                 variant.kernel(**arguments)
+                for pointer in pointers:
+                    most |= pointer.moved
+                    pointer.moved.clear()
         gpu.clock += total
-        # What is read more than once is taken to come from the cache.
-        return sum(min(moved * total // len(order), p.raw.nbytes) for p in pointers for moved in p.moved.values())
+        # Each program counts as the busiest, up to the whole array: what is read again comes from the cache.
+        return sum(min(moved * total, size) for (_, _, size), moved in most.items())
 
     def work_once():
         """On a sparse card, where the layers of a model would only repeat each other."""
