@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 # Each public name loads its module when first used, so that importing the package, and `--help`, are instant.
+_MODULES = ("nn", "plots")
 _HOMES = {
     "Backend": "backends",
     "BackendUnavailableError": "backends",
@@ -24,11 +25,14 @@ _HOMES = {
     "train": "api.training",
     "check": "diagnostics.parity",
     "info": "diagnostics.machine",
+    "bench": "diagnostics.suite",
+    "compare_benchmarks": "diagnostics.comparison",
 }
-__all__ = ["nn", *_HOMES]
+__all__ = [*_MODULES, *_HOMES]
 
 if TYPE_CHECKING:
     from . import nn as nn
+    from . import plots as plots
     from .api.lm import TransformerLm as TransformerLm
     from .api.lm import load as load
     from .api.training import train as train
@@ -36,8 +40,10 @@ if TYPE_CHECKING:
     from .backends import BackendUnavailableError as BackendUnavailableError
     from .backends import get_backend as get_backend
     from .data.tokenizer import Tokenizer as Tokenizer
+    from .diagnostics.comparison import compare_benchmarks as compare_benchmarks
     from .diagnostics.machine import info as info
     from .diagnostics.parity import check as check
+    from .diagnostics.suite import bench as bench
     from .models.config import LmConfig as LmConfig
     from .models.config import RopeScaling as RopeScaling
     from .training.loop import DivergedError as DivergedError
@@ -49,8 +55,8 @@ if TYPE_CHECKING:
 
 
 def __getattr__(name: str) -> Any:
-    if name == "nn":
-        return import_module(".nn", __name__)
+    if name in _MODULES:
+        return import_module(f".{name}", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f".{_HOMES[name]}", __name__), name)

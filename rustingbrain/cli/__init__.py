@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from . import machine, models
+from . import bench, machine, models
 from .output import printable
 
 app = typer.Typer(
@@ -19,6 +19,7 @@ app.command()(models.generate)
 app.command("eval")(models.evaluate)
 app.command()(machine.info)
 app.command()(machine.check)
+app.command()(bench.bench)
 
 
 def main() -> None:

@@ -26,8 +26,10 @@ from . import simd
 from .simd import I64
 
 # Numba notices an edit only in the file that defines a cached function, so every cached name carries this.
-_SOURCES = sorted(Path(__file__).parent.parent.glob("[cp]*/*.py"))
-_STAMP = hashlib.sha256(b"".join(p.read_bytes() for p in _SOURCES if p.parent.name != "cuda")).hexdigest()[:10]
+_SOURCES = [path for name in ("cpu", "portable") for path in sorted(Path(__file__).parents[1].glob(f"{name}/*.py"))]
+_STAMP = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:10]
+
+CGROUP = Path("/sys/fs/cgroup")
 
 # Without Numba's runtime no array is reference-counted, which threads would contend for, and none can be allocated.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
@@ -58,7 +60,7 @@ def usable_threads(asked: int | None) -> int:
         return min(whole_number("threads", asked), most)
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroup v2, v1
         try:
-            quota, period = (int(word) for name in files for word in Path("/sys/fs/cgroup", name).read_text().split())
+            quota, period = (int(word) for name in files for word in (CGROUP / name).read_text().split())
         except (OSError, ValueError):  # no such controller, or "max"
             continue
         if quota > 0:

@@ -1,0 +1,49 @@
+PYTHON ?= python3
+
+# "cuda12" or "cuda13" where there is an NVIDIA driver, else empty.
+CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: \([0-9]*\).*/\1/p' | sed 's/1[4-9]/13/; s/^/cuda/' | grep -E 'cuda1[23]')
+comma := ,
+WITH_CUDA := $(if $(CUDA),$(comma)$(CUDA))
+
+.PHONY: demo test test-peers test-kernels bench gpu-report
+
+demo: .venv/.user
+	.venv/bin/rustingbrain train --demo --out runs/demo --overwrite
+
+test: .venv/.dev
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports --no-logo
+	.venv/bin/pytest -q -n auto --maxprocesses 8
+
+test-peers: .venv-peers/.ready
+	.venv-peers/bin/pytest -q tests/peers
+
+test-kernels: .venv/.dev
+	.venv/bin/pytest -q -n auto -m kernels tests/cuda
+
+# These two variables hold BLAS to an older kernel, which would flatter us.
+bench: .venv-peers/.ready
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE .venv-peers/bin/pytest -q bench $(if $(ONLY),-k '$(ONLY)')
+
+# With REPORT_PYTHON=python3 it uses that Python's own packages, and installs nothing.
+gpu-report: $(if $(REPORT_PYTHON),,.venv-peers/.ready)
+	$(or $(REPORT_PYTHON),.venv-peers/bin/python) -m bench.gpu_report --only '$(ONLY)' $(if $(REHEARSE),--rehearse --minutes 30)
+
+.venv/bin/pip .venv-peers/bin/pip:
+	$(PYTHON) -m venv $(@:/bin/pip=)
+
+.venv/.user: pyproject.toml | .venv/bin/pip
+	.venv/bin/pip install -q -e '.$(if $(CUDA),[$(CUDA)])'
+	touch $@
+
+# The contract tests read CuPy's own source, so without a driver they still get CuPy, less its CUDA libraries.
+.venv/.dev: pyproject.toml | .venv/bin/pip
+	.venv/bin/pip install -q -e '.[dev$(WITH_CUDA)]' $(if $(CUDA),,"cupy-cuda13x>=14.2; sys_platform == 'linux'")
+	touch $@
+
+# PyTorch pins its own Triton, so peers have their own environment.
+.venv-peers/.ready: pyproject.toml | .venv-peers/bin/pip
+	.venv-peers/bin/pip install -q -e '.[peers$(WITH_CUDA)]'
+	touch $@

@@ -1,0 +1,113 @@
+"""Trains in a process of its own, so that each contender has its own thread pool, peak memory and crashes."""
+
+import gc
+import multiprocessing
+import resource
+import sys
+import time
+import traceback
+from pathlib import Path
+
+from rustingbrain.diagnostics.timing import time_steps
+
+OURS = "rustingbrain"
+LEARNING_RATE = 1e-4
+
+
+class WorkerError(RuntimeError):
+    pass
+
+
+class Contender:
+    """The side that lives in the worker. `mode` is OURS or one of PyTorch's."""
+
+    trainer = None
+
+    def open(self, workload, mode, device, precision):
+        """Build a model in place of the last one, and return the seconds from then to the end of its first step."""
+        self.trainer, self.workload, self.mode, self.device = None, workload, mode, device
+        gc.collect()
+        start = time.perf_counter()
+        if mode == OURS:
+            self.trainer = workload.trainer(device, precision)
+        else:
+            from . import peer
+
+            peer.release_memory(device)
+            self.trainer = peer.Trainer(
+                workload.config, device, precision, mode, LEARNING_RATE, workload.micro_batch_size
+            )
+        self.loss = float(self.trainer.step(*workload.batch(0)))
+        return time.perf_counter() - start
+
+    def time(self, seconds, rounds=1):
+        """Seconds a step, in each round."""
+        return time_steps(self.trainer, self.workload, seconds, rounds)
+
+    def compile(self, workload, mode, device):
+        """Compile a PyTorch mode into its cache. The forward pass does it all, and may then run out of memory."""
+        from . import peer
+
+        size = workload.micro_batch_size or workload.batch_size
+        trainer = peer.Trainer(workload.config, device, "bfloat16", mode, LEARNING_RATE)
+        with trainer.autocast:
+            trainer.forward(*(ids[:size] for ids in trainer.uploaded(*workload.batch(0))))
+
+    def facts(self):
+        library = "rustingbrain" if self.mode == OURS else "torch"
+        return {"version": str(sys.modules[library].__version__), "first_loss": self.loss, "peak_mib": self.peak_mib()}
+
+    def peak_mib(self):
+        """Of the device on a GPU, and of the whole process otherwise."""
+        if self.device == "cuda" and self.mode == OURS:
+            return self.trainer.model.backend.peak_memory() / 2**20
+        if self.device == "cuda":
+            return sys.modules["torch"].cuda.max_memory_reserved() / 2**20
+        if sys.platform == "linux":  # where getrusage would include the parent's peak
+            return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 2**10
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
+def _serve(pipe):
+    contender = Contender()
+    while True:
+        method, arguments = pipe.recv()
+        try:
+            pipe.send((True, getattr(contender, method)(*arguments)))
+        except Exception:
+            pipe.send((False, traceback.format_exc()))
+
+
+class Worker:
+    """Calls a Contender's methods in another process."""
+
+    def __init__(self):
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs,))
+        self._process.start()
+        theirs.close()
+
+    def call(self, method, *arguments, timeout=None):
+        try:
+            self._pipe.send((method, arguments))
+            if not self._pipe.poll(timeout):
+                self._process.kill()
+                raise WorkerError("out of time")
+            worked, result = self._pipe.recv()
+        except (EOFError, OSError):
+            self._process.join()
+            raise WorkerError(f"the process ended with code {self._process.exitcode}") from None
+        if not worked:
+            raise WorkerError(result)
+        return result
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+    def close(self):
+        self._process.kill()
+        self._process.join()

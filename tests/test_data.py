@@ -1,0 +1,79 @@
+import numpy as np
+import pytest
+
+from rustingbrain import Tokenizer
+from rustingbrain.data.batches import Batches, windows
+from rustingbrain.data.text import hold_out, read_texts
+from tests.toys import SCRIPTS
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+@pytest.mark.parametrize("kind", ["bpe", "bpe on other text", "byte", "char"])
+def test_round_trip_also_after_saving(kind, script, story, tmp_path):
+    text = SCRIPTS[script]
+    tokenizer = {
+        "bpe": lambda: Tokenizer.bpe([text * 3], 400),
+        "bpe on other text": lambda: Tokenizer.bpe([story], 400),
+        "byte": Tokenizer.byte,
+        "char": lambda: Tokenizer.char([text]),
+    }[kind]()
+    tokenizer.save(tmp_path)
+    ids = Tokenizer.load(tmp_path).encode(text)
+    assert ids.tolist() == tokenizer.encode(text).tolist()
+    assert tokenizer.decode(ids) == text
+    assert sum(map(tokenizer.n_bytes, ids)) == len(text.encode())
+
+
+def test_byte_ids_are_the_bytes():
+    text = "".join(map(chr, range(0x300))) + SCRIPTS["emoji"]
+    assert Tokenizer.byte().encode(text).tolist() == list(text.encode())
+
+
+def test_bpe_keeps_hindi_words_whole_and_respects_its_size(story):
+    assert len(Tokenizer.bpe([SCRIPTS["hindi"] * 5], 1000).encode(" दुनिया")) == 1
+    assert [Tokenizer.bpe([story], size).vocab_size for size in (256, 257, 280)] == [256, 257, 280]
+
+
+def test_long_text_is_encoded_as_if_in_one_piece(story):
+    text = (story + "\n".join(SCRIPTS.values())) * 4
+    tokenizer = Tokenizer.bpe([text], 500)
+    assert tokenizer.encode(text).tolist() == tokenizer.inner.encode(text).ids
+
+
+def test_an_unknown_character_is_named():
+    with pytest.raises(ValueError, match=r"'é' \(U\+00E9\)"):
+        Tokenizer.char(["abc"]).encode("abé")
+
+
+def test_the_end_token_lies_between_texts(story):
+    tokenizer = Tokenizer.bpe([story], 300)
+    assert tokenizer.decode(tokenizer.encode_texts(["a", "b"])) == "a<|endoftext|>b"
+
+
+@pytest.mark.parametrize(
+    ("saved", "encoding"),
+    [("\ufeffcafé\r\nb\r\n", "utf-8"), ("café\rb\r", "utf-8"), ("café\r\nb\r\n", "utf-16"), ("café\nb\n", "cp1252")],
+)
+def test_marks_and_line_ends_do_not_change_the_text(saved, encoding, tmp_path):
+    (tmp_path / "a.txt").write_bytes(saved.encode(encoding))
+    assert read_texts(tmp_path / "a.txt", encoding) == ["café\nb\n"]
+
+
+def test_the_end_of_each_text_is_held_out():
+    assert hold_out(["0123456789", "ab"], 0.3) == (["0123456", "ab"], ["789"])
+    assert hold_out(["abc"], 0) == (["abc"], [])
+
+
+def test_an_epoch_repeats_no_token_and_batches_depend_on_the_step_alone():
+    batches = Batches(np.arange(131), batch_size=4, seq_len=10, seed=[0])
+    late = batches(7)
+    inputs, targets = (np.concatenate(parts) for parts in zip(*map(batches, range(3)), strict=True))
+    assert len(np.unique(inputs)) == inputs.size == 120
+    np.testing.assert_array_equal(targets, inputs + 1)
+    np.testing.assert_array_equal(batches(7), late)
+    assert Batches(np.arange(11), 2, 10, [0])(5)[1].tolist() == [list(range(1, 11))] * 2
+
+
+def test_windows_predict_each_token_once():
+    inputs, targets = windows(np.arange(6), 3)
+    assert (inputs.tolist(), targets.tolist()) == ([[0, 1, 2], [3, 4, 0]], [[1, 2, 3], [4, 5, -100]])
