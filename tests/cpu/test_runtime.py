@@ -66,18 +66,24 @@ def test_two_python_threads_train_at_once():
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork here")
-@pytest.mark.parametrize("layer", ["default", "workqueue"])
-def test_forks_and_threads_work_on_each_threading_layer(layer):
+def test_a_forked_child_trains_on_threads_of_its_own():
     script = """
-import multiprocessing, concurrent.futures, numpy as np
+import multiprocessing, numpy as np
 from tests.cpu.test_runtime import trained
 wanted = trained()
 with multiprocessing.get_context("fork").Pool(1) as children:
-    assert np.array_equal(children.apply_async(trained).get(200), wanted)
-with concurrent.futures.ThreadPoolExecutor(2) as threads:
-    assert all(np.array_equal(found, wanted) for found in threads.map(trained, ["auto"] * 2))
+    print(np.array_equal(children.apply_async(trained).get(200), wanted))
 """
-    python(script, NUMBA_THREADING_LAYER=layer)
+    assert python(script) == "True\n"
+
+
+def test_every_task_runs_once_however_late_threads_come():
+    """More threads than cores, on jobs that are over in microseconds."""
+    backend, total, ones = rb.get_backend("cpu"), np.zeros((64, 1), np.float32), np.ones((64, 1), np.float32)
+    for launch in range(20000):
+        backend.threads = 1 + launch % 7
+        backend.embedding_backward(ones, np.arange(64, dtype=np.int32), total)
+    assert (total == 20000).all()
 
 
 def traced(workload):
@@ -145,7 +151,7 @@ def test_the_vector_sizes_of_arm():
     script = """
 import sys, types
 target = sys.modules["rustingbrain.backends.cpu.target"] = types.ModuleType("target")
-vars(target).update(NAME="arm", NATIVE_BFLOAT16=False, LANES=4, TILE_ROWS=6, TILE_VECTORS=4, PANEL=16)
+vars(target).update(NAME="arm", NATIVE_BFLOAT16=False, LANES=4, TILE_ROWS=6, TILE_VECTORS=4, PANEL=16, PAUSE=None)
 import rustingbrain as rb
 print([outcome for outcome in rb.check("cpu", "float32") if not outcome.passed])
 """

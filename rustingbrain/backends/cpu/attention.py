@@ -9,8 +9,9 @@ from typing import Any
 
 from ..operands import FLOAT32, Array, Heads
 from .base import CpuBase, task_rows
+from .jit import helper
+from .launch import kernel
 from .packing import NO_ROWS, count_panels, empty_panels, n_words, pack_columns, pack_rows, per_word
-from .pool import helper, kernel
 from .simd import at, exp, keep_lanes, load, maximum, splat, store, sum_lanes
 from .target import LANES, PANEL, TILE_ROWS
 from .tile import WORD_ROW, multiply

@@ -8,7 +8,8 @@ import numpy as np
 from ..operands import FLOAT32, Array, DType
 from ..portable import NumpyBackend
 from . import memory
-from .pool import helper, usable_threads
+from .jit import helper
+from .pool import usable_threads
 
 NOTHING = np.empty(0, np.float32)
 """In place of an optional float32 array: None would compile a kernel a second time."""

@@ -2,8 +2,8 @@
 
 from ..operands import FLOAT32, Array, Heads
 from .base import CpuBase
+from .launch import kernel
 from .loss import exponentials
-from .pool import kernel
 from .simd import at, load, splat, store, sum_lanes
 from .target import LANES
 

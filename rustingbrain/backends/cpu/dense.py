@@ -4,7 +4,7 @@ import numpy as np
 
 from ..operands import FLOAT32, Array, DType, Weight
 from .base import CpuBase, or_nothing, task_rows
-from .pool import kernel
+from .launch import kernel
 from .product import add_weight_gradient, product
 from .simd import at, load, splat, store, sum_lanes
 from .target import LANES

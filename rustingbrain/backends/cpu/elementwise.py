@@ -5,7 +5,8 @@ import numpy as np
 from ..operands import FLOAT32, Array
 from ..portable.elementwise import DROPOUT_BITS, dropout_threshold, mix
 from .base import CpuBase, or_nothing, task_rows
-from .pool import helper, kernel
+from .jit import helper
+from .launch import kernel
 from .simd import at, exp, load, splat, store, sum_lanes
 from .target import LANES
 

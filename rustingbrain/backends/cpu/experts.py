@@ -2,8 +2,8 @@
 
 from ..operands import Array, Routing, Weight
 from .base import CpuBase, task_rows
+from .launch import kernel
 from .packing import NO_ROWS
-from .pool import kernel
 from .product import add_weight_gradient, product
 from .simd import at, load, splat, store
 from .target import LANES

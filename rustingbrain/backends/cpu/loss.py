@@ -5,7 +5,8 @@ from typing import Any
 
 from ..operands import FLOAT32, Array
 from .base import CpuBase, task_rows
-from .pool import helper, kernel
+from .jit import helper
+from .launch import kernel
 from .simd import at, exp, keep_lanes, load, max_lane, maximum, splat, store, sum_lanes
 from .target import LANES
 

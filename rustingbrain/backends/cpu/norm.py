@@ -4,7 +4,7 @@ import math
 
 from ..operands import FLOAT32, Array
 from .base import CpuBase, or_no_rows, task_rows
-from .pool import kernel
+from .launch import kernel
 from .simd import at, load, splat, store, sum_lanes
 from .target import LANES
 

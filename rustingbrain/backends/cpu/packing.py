@@ -12,7 +12,8 @@ from numba.extending import intrinsic
 
 from ..operands import Array, DType
 from . import memory, simd
-from .pool import helper, kernel
+from .jit import helper
+from .launch import kernel
 from .simd import HALVES, I64, WORDS, at
 from .target import LANES, PANEL
 

@@ -1,14 +1,14 @@
-"""Compiles kernels and runs them on Numba's thread pool, the only one that this backend uses.
+"""The backend's one thread pool: Python threads that wait for jobs in compiled code, without the GIL.
 
-A kernel is a function of (task, thread, *arguments). Each thread starts on its own run of the tasks, so rows tend to
-stay in one core's cache from kernel to kernel, and then helps the others, so a slow core delays nobody. A task's result
-must not depend on which thread ran it: `thread` serves only to pick scratch memory.
-Kernels are compiled as plain serial code and share one parallel loop, which takes Numba a third of the time that a
-`prange` in each would.
+A job is offered, not assigned. The caller starts on it at once, and in the end waits only for the threads that joined
+in. Numba's own `prange` waits for every thread at every launch, so that two runs which share their cores take turns
+in whole scheduler slices, and each is a hundred times slower.
 """
 
-import hashlib
+import atexit
+import ctypes
 import os
+import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -17,40 +17,25 @@ from typing import Any
 import numba
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba.core import types
 from numba.extending import intrinsic
 
 from ...checks import whole_number
-from ..operands import BFLOAT16
+from ..operands import Array
 from . import simd
-from .simd import I64
-
-# Numba notices an edit only in the file that defines a cached function, so every cached name carries this.
-_SOURCES = [path for name in ("cpu", "portable") for path in sorted(Path(__file__).parents[1].glob(f"{name}/*.py"))]
-_STAMP = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:10]
+from .jit import compile_cached, helper
+from .simd import I64, at
+from .target import PAUSE
 
 CGROUP = Path("/sys/fs/cgroup")
 
-# Without Numba's runtime no array is reference-counted, which threads would contend for, and none can be allocated.
-_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
-_WORKER = ir.FunctionType(ir.VoidType(), [I64, I64])
-_COUNTER = ir.ArrayType(I64, 16)
-"""Tasks taken from one thread's share, padded so that no two counters lie in one cache line."""
-_BODIES: dict[str, Any] = {}
+# Places on the board that the threads share. BUSY, which they all write, has a cache line to itself.
+OFFERS, JOB, WORKER, N_THREADS, GIVE_WAY, CLOSED, BUSY = 0, 1, 2, 3, 4, 5, 24
 
-_lock = threading.Lock()
-"""Numba's workqueue layer aborts if two threads enter it at once."""
-_started = _forked = False
-
-
-def _after_fork() -> None:
-    """GNU OpenMP kills a forked child that uses its parent's pool, so such a child stays on one thread."""
-    global _lock, _forked
-    _lock, _forked = threading.Lock(), _started
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+CALLER_SPINS, HELPER_SPINS = 20000, 200
+"""Looks at the board before a waiting thread starts to give way to other programs between looks."""
+PATIENCE = 10000
+"""Looks without an offer before a thread goes to sleep: some milliseconds."""
 
 
 def usable_threads(asked: int | None) -> int:
@@ -68,117 +53,117 @@ def usable_threads(asked: int | None) -> int:
     return most
 
 
-def compile_cached(function: Callable[..., Any], name: str, compiler: Callable[..., Any]) -> Any:
-    """Compile with Numba's cache, which lies beside the package or else in the user's cache folder."""
-    function.__qualname__ = f"{name}_{_STAMP}"
-    try:
-        return compiler(cache=True)(function)
-    except RuntimeError:  # neither can be written
-        return compiler(cache=False)(function)
-
-
-def helper(function: Callable[..., Any]) -> Any:
-    """A function that kernels call."""
-    return numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)
+@intrinsic
+def _peek(_: Any, place: Any) -> Any:
+    return types.int64(place), lambda _c, builder, _s, args: builder.load_atomic(args[0], "seq_cst", 8, typ=I64)
 
 
 @intrinsic
-def _call_worker(_: Any, worker: Any, thread: Any, job: Any) -> Any:
+def _fetch_add(_: Any, place: Any, amount: Any) -> Any:
+    return types.int64(place, types.int64), lambda _c, builder, _s, args: builder.atomic_rmw("add", *args, "seq_cst")
+
+
+@intrinsic
+def _call(_: Any, address: Any, *arguments: Any) -> Any:
     def codegen(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
-        builder.call(builder.inttoptr(args[0], _WORKER.as_pointer()), args[1:])
-
-    return types.void(types.int64, types.int64, types.int64), codegen
-
-
-def _on_threads(worker: int, job: int, n_threads: int) -> None:
-    for thread in numba.prange(n_threads):
-        _call_worker(worker, thread, job)
-
-
-_parallel = compile_cached(
-    _on_threads, "on_threads", lambda cache: numba.cfunc("void(int64, int64, int64)", cache=cache, parallel=True)
-)
-
-
-def _define_worker(module: Any, job_type: Any, run_task: Callable[..., None]) -> Any:
-    """worker(thread, job) drains its own share of the tasks, and then each other thread's."""
-    worker = ir.Function(module, _WORKER, module.get_unique_name("worker"))
-    worker.linkage = "internal"
-    builder, thread = ir.IRBuilder(worker.append_basic_block()), worker.args[0]
-    job = builder.load(builder.inttoptr(worker.args[1], job_type.as_pointer()))
-    counters, n_threads, n_tasks, arguments = cgutils.unpack_tuple(builder, job, 4)
-    with cgutils.for_range(builder, n_threads) as visit:
-        owner = builder.urem(builder.add(thread, visit.index), n_threads)
-        first, stop = (builder.udiv(builder.mul(builder.add(owner, I64(i)), n_tasks), n_threads) for i in (0, 1))
-        take, work, done = (worker.append_basic_block() for _ in range(3))
-        builder.branch(take)
-        builder.position_at_end(take)
-        counter = builder.gep(counters, [owner, simd.I32(0)])
-        task = builder.add(first, builder.atomic_rmw("add", counter, I64(1), "monotonic"))
-        builder.cbranch(builder.icmp_signed("<", task, stop), work, done)
-        builder.position_at_end(work)
-        run_task(builder, [task, thread, *cgutils.unpack_tuple(builder, arguments)])
-        builder.branch(take)
-        builder.position_at_end(done)
-    builder.ret_void()
-    return worker
-
-
-@intrinsic(prefer_literal=True)
-def _run_tasks(typing: Any, name: Any, parallel: Any, n_threads: Any, n_tasks: Any, arguments: Any) -> Any:
-    """Put the counters and arguments on the stack as a job, and run the named kernel's worker on it."""
-    body = _BODIES[name.literal_value]
-    body_signature = typing.resolve_function_type(numba.typeof(body), (types.int64, types.int64, *arguments), {})
-    compiled = body.overloads[body_signature.args]
-
-    def codegen(context: Any, builder: Any, _signature: Any, args: Any) -> None:
-        _, parallel, n_threads, n_tasks, values = args
-        context.add_linking_libs([compiled.library])
-        counters = builder.alloca(_COUNTER, n_threads)
-        with cgutils.for_range(builder, n_threads) as loop:
-            builder.store(I64(0), builder.gep(counters, [loop.index, simd.I32(0)]))
-        job = cgutils.make_anonymous_struct(builder, [counters, n_threads, n_tasks, values])
-        worker = _define_worker(
-            builder.module,
-            job.type,
-            lambda inner, values: context.call_internal_no_propagate(inner, compiled.fndesc, body_signature, values),
+        values = [builder.extract_value(args[1], i) for i in range(len(arguments))]
+        builder.call(
+            builder.inttoptr(args[0], ir.FunctionType(ir.VoidType(), [I64] * len(values)).as_pointer()), values
         )
-        address = builder.ptrtoint(cgutils.alloca_once_value(builder, job), I64)
-        with builder.if_else(builder.icmp_signed(">", n_threads, I64(1))) as (several, one):
-            with several:
-                loop = builder.inttoptr(parallel, ir.FunctionType(ir.VoidType(), [I64] * 3).as_pointer())
-                builder.call(loop, [builder.ptrtoint(worker, I64), address, n_threads])
-            with one:
-                builder.call(worker, [I64(0), address])
 
-    return types.void(name, types.int64, types.int64, types.int64, arguments), codegen
+    return types.void(types.int64, types.StarArgTuple.from_types(arguments)), codegen
 
 
-def _plain(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """With bfloat16 arrays, which Numba does not know, as uint16."""
-    return tuple(
-        [
-            _plain(a) if type(a) is tuple else a.view(np.uint16) if type(a) is np.ndarray and a.dtype == BFLOAT16 else a
-            for a in arguments
-        ]
-    )
+@intrinsic
+def _pause(_: Any) -> Any:
+    def codegen(_context: Any, builder: Any, _signature: Any, _args: Any) -> None:
+        if PAUSE:
+            simd.call(builder, PAUSE, ir.VoidType())
+
+    return types.void(), codegen
 
 
-def kernel(body: Callable[..., None]) -> Callable[..., None]:
-    """Turns body(task, thread, *arguments) into launch(n_threads, n_tasks, *arguments)."""
-    name = f"{body.__module__.rpartition('.')[2]}{body.__name__}"
-    _BODIES[name] = helper(body)
+@helper
+def _wait(board: Array, spinning: bool) -> None:
+    if spinning:
+        _pause()
+    else:
+        _call(board[GIVE_WAY])
 
-    def run(parallel: int, n_threads: int, n_tasks: int, *arguments: Any) -> None:
-        _run_tasks(name, parallel, n_threads, n_tasks, arguments)
 
-    compiled = compile_cached(run, name, lambda cache: numba.njit(cache=cache, nogil=True, **_OPTIONS))
+@helper
+def offer(board: Array, n_threads: int, worker: int, job: int) -> None:
+    """Run worker(0, job), and worker(thread, job) on each thread below n_threads that notices in time."""
+    if n_threads == 1:
+        _call(worker, np.int64(0), job)
+        return
+    board[WORKER], board[N_THREADS] = worker, n_threads
+    _fetch_add(at(board, JOB), job)
+    _fetch_add(at(board, OFFERS), 1)
+    _call(worker, np.int64(0), job)
+    # A thread counts itself busy before it looks for the job. So either it is seen here, or it finds no job.
+    _fetch_add(at(board, JOB), -job)
+    looks = 0
+    while _peek(at(board, BUSY)):
+        looks += 1
+        _wait(board, looks < CALLER_SPINS)
 
-    def launch(n_threads: int, n_tasks: int, *arguments: Any) -> None:
-        global _started
-        plain = _plain(arguments)
-        with _lock:
-            _started = True
-            compiled(_parallel.address, 1 if _forked else max(1, min(n_threads, n_tasks)), n_tasks, *plain)
 
-    return launch
+def _serve(board: Array, thread: int) -> None:
+    seen, looks = -1, 0
+    while looks < PATIENCE and not _peek(at(board, CLOSED)):
+        looks += 1
+        offers = _peek(at(board, OFFERS))
+        if offers == seen:
+            _wait(board, looks < HELPER_SPINS)
+            continue
+        _fetch_add(at(board, BUSY), 1)
+        seen, job = offers, _peek(at(board, JOB))
+        if thread < board[N_THREADS]:
+            looks = 0
+            if job:
+                _call(board[WORKER], thread, job)
+        _fetch_add(at(board, BUSY), -1)
+
+
+_serve = compile_cached(_serve, "serve")
+
+
+class Pool:
+    def __init__(self) -> None:
+        self._board = np.zeros(BUSY + 16, np.int64)
+        give_way = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+        self._board[GIVE_WAY] = ctypes.cast(give_way, ctypes.c_void_p).value
+        self._turn = threading.Lock()
+        self._n_threads = 1
+        self._asleep: dict[int, threading.Lock] = {}
+
+    def run(self, launcher: Callable[..., None], n_threads: int, *arguments: Any) -> None:
+        """Call launcher(board, n_threads, *arguments), which makes an offer. Python threads take turns."""
+        with self._turn:
+            if self._asleep or n_threads > self._n_threads:
+                self._rouse(n_threads)
+            launcher(self._board, n_threads, *arguments)
+
+    def _rouse(self, n_threads: int) -> None:
+        for thread in [thread for thread in list(self._asleep) if thread < n_threads]:
+            self._asleep.pop(thread).release()
+        for thread in range(self._n_threads, n_threads):
+            _serve.compile((numba.typeof(self._board), types.int64))
+            threading.Thread(target=self._work, args=(thread,), name=f"rustingbrain-{thread}", daemon=True).start()
+            self._n_threads = thread + 1
+
+    def _work(self, thread: int) -> None:
+        bed = threading.Lock()
+        while bed.acquire():
+            _serve(self._board, thread)
+            self._asleep[thread] = bed
+
+    def close(self) -> None:
+        self._board[CLOSED] = 1
+
+
+POOL = Pool()
+atexit.register(POOL.close)  # no thread may still be in compiled code when that is unloaded
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: Pool.__init__(POOL))  # a child has none of its parent's threads

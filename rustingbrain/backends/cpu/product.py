@@ -8,8 +8,8 @@ from functools import lru_cache
 from ..operands import FLOAT32, Array
 from . import memory
 from .base import NOTHING
+from .launch import kernel
 from .packing import NO_ROWS, count_blocks, count_panels, find_block, first_word, n_words, pack_segments, per_word
-from .pool import kernel
 from .simd import at, load, store
 from .target import LANES, PANEL, TILE_ROWS
 from .tile import WORD_ROW, multiply

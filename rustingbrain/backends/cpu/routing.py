@@ -4,8 +4,8 @@ import numpy as np
 
 from ..operands import FLOAT32, Array, DType, RouterLoss, Routing
 from .base import CpuBase, task_rows
+from .launch import kernel
 from .loss import exponentials
-from .pool import kernel
 from .simd import at, load, store
 from .target import LANES
 

@@ -27,3 +27,6 @@ TILE_VECTORS = 2 if _x86 and not _avx512 else 4
 
 PANEL = TILE_VECTORS * LANES
 """Columns in a tile."""
+
+PAUSE = "llvm.x86.sse2.pause" if _x86 else None
+"""The instruction with which a spinning thread leaves its core to the other hardware thread."""

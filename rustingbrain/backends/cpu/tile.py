@@ -15,8 +15,8 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from . import simd
+from .jit import compile_cached
 from .memory import LINE
-from .pool import compile_cached
 from .simd import FLOATS, FUSE, HALVES, I32, I64, WORDS
 from .target import LANES, NATIVE_BFLOAT16, PANEL, TILE_ROWS, TILE_VECTORS
 

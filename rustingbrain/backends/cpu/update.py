@@ -4,7 +4,7 @@ import numpy as np
 
 from ..operands import Array, Control, Flat, Status
 from .base import CpuBase, or_nothing
-from .pool import kernel
+from .launch import kernel
 from .simd import at, keep_lanes, load, splat, sqrt, store, sum_lanes
 from .target import LANES
 
