@@ -11,16 +11,13 @@ from ..operands import FLOAT32, Array, Heads
 from .base import CpuBase, task_rows
 from .jit import helper
 from .launch import kernel
-from .packing import NO_ROWS, count_panels, empty_panels, n_words, pack_columns, pack_rows, per_word
+from .packing import NO_ROWS, count_panels, n_words, pack_columns, pack_rows, panels_shape, per_word
 from .simd import at, exp, keep_lanes, load, maximum, splat, store, sum_lanes
 from .target import LANES, PANEL, TILE_ROWS
 from .tile import WORD_ROW, multiply
 
 KEYS = 16 * TILE_ROWS
 """Keys whose weights are held at a time. Even, so that a run of them starts on a bfloat16 word."""
-
-PAGE = 1024
-"""Floats of scratch for a thread that needs fewer, so that no prefetcher strays into its neighbour's."""
 
 Shape = tuple[int, int, int, int, int]
 """n_heads, n_kv_heads, head_dim, seq_len, window."""
@@ -46,7 +43,14 @@ def _pack_heads(task: int, thread: int, qkv: Array, left: int, shape: Shape, pac
     """The keys or the values, whichever start at column `left`, as [sequence, kv head] right operands."""
     _, n_kv_heads, n, seq_len, _ = shape
     top, left = task // n_kv_heads * seq_len, left + task % n_kv_heads * n
-    pack_rows(packed, task * ((n + PANEL - 1) // PANEL), 0, qkv, NO_ROWS, (top, top + seq_len, left, left + n))
+    pack_rows(packed[task], 0, qkv, NO_ROWS, (top, top + seq_len, left, left + n))
+
+
+@helper
+def _block(start: int, seq_len: int, window: int) -> tuple[int, int, int]:
+    """How many queries the block from `start` has, and the keys that they see, from an even one."""
+    stop = min(start + PANEL, seq_len)
+    return stop - start, max(0, start + 1 - window) // 2 * 2, stop
 
 
 @helper
@@ -58,27 +62,20 @@ def _seen(value: Any, key: int, query: int, window: int, fill: float) -> Any:
 
 
 @helper
-def _alone(panel: Any) -> Any:
-    """These panels are in cache already, so no product fetches the next."""
-    return panel, panel
+def _scores(qkv: Array, row: int, column: int, n_keys: int, panel: Any, n: int, n_queries: int, out: Any) -> None:
+    """out [keys, PANEL] = the head of qkv from (row, column) on @ a panel of queries."""
+    keys = at(qkv, row, column), qkv.strides[0], 4
+    multiply(keys, (panel, panel), n_words(n, qkv), (False, out, 0), (out, 4 * PANEL), n_keys, n_queries)
 
 
 @helper
-def _add_product(
-    a: Any, packed: Array, first_panel: int, word: int, words: int, add: bool, out: Any, stride: int, rows: int, n: int
-) -> None:
-    """out[:rows, :n] (+)= a @ the packed matrix from `word` on, which is several panels if heads are wide."""
+def _mix(a: Any, heads: Array, first: int, depth: int, add: bool, out: Array) -> None:
+    """out (+)= a @ rows first to first + depth of a packed head, which is several panels if heads are wide."""
+    rows, n = out.shape
     for left in range(0, n, PANEL):
-        place = at(out[0], out[1], out[2] + left)
-        multiply(
-            a,
-            _alone(at(packed, first_panel + left // PANEL, word)),
-            words,
-            (add, place, stride),
-            (place, stride),
-            rows,
-            min(PANEL, n - left),
-        )
+        panel, place = at(heads, left // PANEL, first // per_word(heads)), at(out, 0, left)
+        start, columns = (add, place, 4 * n), min(PANEL, n - left)
+        multiply(a, (panel, panel), n_words(depth, heads), start, (place, 4 * n), rows, columns)
 
 
 @kernel
@@ -86,23 +83,25 @@ def _forward(
     task: int, thread: int, qkv: Array, values: Array, shape: Shape, y: Array, lse: Array, scratch: Any
 ) -> None:
     n_heads, n_kv_heads, n, seq_len, window = shape
-    q_panel, scores, weights, weight_panel, mixed, statistics = scratch
-    n_blocks = (seq_len + PANEL - 1) // PANEL
+    q_panel, scores, weights, weight_panel = (
+        scratch[0][thread],
+        scratch[1][thread],
+        scratch[2][thread],
+        scratch[3][thread],
+    )
+    mixed, peaks, sums = scratch[4][thread], at(scratch[5], thread, 0), at(scratch[5], thread, 1)
+    n_blocks, scale = count_panels(seq_len), splat(n**-0.5)
     sequence, head = divmod(task // n_blocks, n_heads)
+    top, kv_head = sequence * seq_len, head // (n_heads // n_kv_heads)
     start = (n_blocks - 1 - task % n_blocks) * PANEL  # the longest blocks first
-    count, top, kv_head = min(PANEL, seq_len - start), sequence * seq_len, head // (n_heads // n_kv_heads)
-    first, stop, scale = max(0, start + 1 - window) // 2 * 2, start + count, splat(n**-0.5)
-    peaks, sums = at(statistics, thread, 0), at(statistics, thread, 1)
+    count, first, stop = _block(start, seq_len, window)
 
-    pack_columns(q_panel, thread, qkv, (top + start, top + stop, head * n, head * n + n))
-    keys, out = (at(qkv, top + first, (n_heads + kv_head) * n), qkv.strides[0], 4), at(scores, thread)
-    multiply(keys, _alone(at(q_panel, thread)), n_words(n, qkv), (False, out, 0), (out, 4 * PANEL), stop - first, count)
+    pack_columns(q_panel, 0, qkv, (top + start, top + stop, head * n, head * n + n))
+    _scores(qkv, top + first, (n_heads + kv_head) * n, stop - first, at(q_panel), n, count, at(scores))
     for j in range(0, count, LANES):
         peak = splat(-math.inf)
         for key in range(first, min(stop, start + j + LANES)):
-            peak = maximum(
-                _seen(load(at(scores, thread, key - first), j, PANEL), key, start + j, window, -math.inf), peak
-            )
+            peak = maximum(_seen(load(at(scores, key - first), j, PANEL), key, start + j, window, -math.inf), peak)
         store(peaks, j, PANEL, peak * scale)
         store(sums, j, PANEL, 0)
 
@@ -113,58 +112,45 @@ def _forward(
             for key in range(low, low + size):
                 weight = splat(0)
                 if key < start + j + LANES:
-                    weight = exp(load(at(scores, thread, key - first), j, PANEL) * scale - peak)
+                    weight = exp(load(at(scores, key - first), j, PANEL) * scale - peak)
                     weight = _seen(weight, key, start + j, window, 0)
                     total += weight
-                store(at(weights, thread * KEYS + key - low), j, PANEL, weight)
+                store(at(weights, key - low), j, PANEL, weight)
             store(sums, j, PANEL, total)
-        pack_rows(weight_panel, thread, 0, weights, NO_ROWS, (thread * KEYS, thread * KEYS + size, 0, count))
-        panel = (sequence * n_kv_heads + kv_head) * ((n + PANEL - 1) // PANEL)
-        a, word = (at(weight_panel, thread), 4, WORD_ROW), low // per_word(qkv)
-        _add_product(
-            a, values, panel, word, n_words(size, qkv), low > first, (mixed, thread * PANEL, 0), 4 * n, count, n
-        )
+        pack_rows(weight_panel, 0, weights, NO_ROWS, (0, size, 0, count))
+        transposed = at(weight_panel), 4, WORD_ROW
+        _mix(transposed, values[sequence * n_kv_heads + kv_head], low, size, low > first, mixed[:count])
 
     for i in range(count):
         lse[sequence, head, start + i] = peaks[i] + math.log(sums[i])
         for j in range(0, n, LANES):
-            store(at(y, top + start + i, head * n), j, n, load(at(mixed, thread * PANEL + i), j, n) * (1 / sums[i]))
+            store(at(y, top + start + i, head * n), j, n, load(at(mixed, i), j, n) * (1 / sums[i]))
 
 
 @kernel
 def _backward(
-    task: int,
-    thread: int,
-    dy: Array,
-    qkv: Array,
-    y: Array,
-    lse: Array,
-    keys: Array,
-    shape: Shape,
-    n_parts: int,
-    dqkv: Array,
-    dkv: Array,
-    scratch: Any,
+    task: int, thread: int, saved: tuple[Array, ...], shape: Shape, n_parts: int, dqkv: Array, dkv: Array, scratch: Any
 ) -> None:
-    """A task has one kv head of one sequence, or every n_parts-th of its query blocks, and its own sums in dkv."""
-    n_heads, n_kv_heads, n, seq_len, window = shape
-    across, along, wide, narrow, dscore_panel, dq, statistics = scratch
+    """A task has one kv head of one sequence, or every n_parts-th of its query blocks, and its own sums in dkv.
+
+    Work comes in pairs. Side 0 is queries, keys and scores; side 1 is dy, values and the weights.
+    """
+    (dy, qkv, y, lse, keys), (n_heads, n_kv_heads, n, seq_len, window) = saved, shape
+    across, along, wide, narrow = scratch[0][thread], scratch[1][thread], scratch[2][thread], scratch[3][thread]
+    dscore_panel, dq, means = scratch[4][thread], scratch[5][thread], at(scratch[6], thread)
     pair, part = divmod(task, n_parts)
     sequence, kv_head = divmod(pair, n_kv_heads)
-    group, top, scale, n_panels = n_heads // n_kv_heads, sequence * seq_len, splat(n**-0.5), (n + PANEL - 1) // PANEL
-    mine, means = 2 * thread, at(statistics, thread)
-    for key in range(seq_len):
-        for j in range(0, 2 * n, LANES):
-            store(at(dkv, task * seq_len + key), j, 2 * n, 0)
+    group, top, scale = n_heads // n_kv_heads, sequence * seq_len, splat(n**-0.5)
+    for j in range(0, 2 * seq_len * n, LANES):
+        store(at(dkv, task), j, 2 * seq_len * n, 0)
 
-    for item in range(part, (seq_len + PANEL - 1) // PANEL * group, n_parts):
+    for item in range(part, count_panels(seq_len) * group, n_parts):
         start, head = item // group * PANEL, kv_head * group + item % group
-        count, first = min(PANEL, seq_len - start), max(0, start + 1 - window) // 2 * 2
-        stop, box = start + count, (top + start, top + start + count, head * n, head * n + n)
-        # Side 0 is queries, keys and scores; side 1 is dy, values and the weights' gradient.
+        count, first, stop = _block(start, seq_len, window)
+        box = top + start, top + stop, head * n, head * n + n
         for side in range(2):
-            pack_columns(across, mine + side, dy if side else qkv, box)
-            pack_rows(along, (mine + side) * n_panels, 0, dy if side else qkv, NO_ROWS, box)
+            pack_columns(across, side, dy if side else qkv, box)
+            pack_rows(along[side], 0, dy if side else qkv, NO_ROWS, box)
         for i in range(count):
             dot = splat(0)
             for j in range(0, n, LANES):
@@ -174,13 +160,8 @@ def _backward(
         for low in range(first, stop, KEYS):
             size = min(KEYS, stop - low)
             for side in range(2):
-                a, out = (
-                    (at(qkv, top + low, (n_heads + side * n_kv_heads + kv_head) * n), qkv.strides[0], 4),
-                    at(wide, mine + side),
-                )
-                multiply(
-                    a, _alone(at(across, mine + side)), n_words(n, qkv), (False, out, 0), (out, 4 * PANEL), size, count
-                )
+                column = (n_heads + side * n_kv_heads + kv_head) * n
+                _scores(qkv, top + low, column, size, at(across, side), n, count, at(wide, side))
             for j in range(0, count, LANES):
                 # Lanes past the last query get weight 0: an odd count leaves one of them in the last word.
                 known = keep_lanes(load(at(lse, sequence, head, start), j, count), 0, count - j, math.inf)
@@ -188,35 +169,20 @@ def _backward(
                 for i in range(size):
                     weight = dscore = splat(0)
                     if low + i < start + j + LANES:
-                        weight = exp(load(at(wide, mine, i), j, count) * scale - known)
+                        weight = exp(load(at(wide, 0, i), j, count) * scale - known)
                         weight = _seen(weight, low + i, start + j, window, 0)
-                        dscore = weight * scale * (load(at(wide, mine + 1, i), j, count) - mean)
-                    store(at(narrow, mine * KEYS + i), j, PANEL, dscore)
-                    store(at(narrow, (mine + 1) * KEYS + i), j, PANEL, weight)
+                        dscore = weight * scale * (load(at(wide, 1, i), j, count) - mean)
+                    store(at(narrow, 0, i), j, PANEL, dscore)
+                    store(at(narrow, 1, i), j, PANEL, weight)
             for side in range(2):  # dk += dscores @ q, and dv += weights @ dy
-                a, place = (
-                    (at(narrow, (mine + side) * KEYS), narrow.strides[0], 4),
-                    (dkv, task * seq_len + low, side * n),
-                )
-                _add_product(a, along, (mine + side) * n_panels, 0, n_words(count, qkv), True, place, 8 * n, size, n)
-            pack_rows(dscore_panel, thread, 0, narrow, NO_ROWS, (mine * KEYS, mine * KEYS + size, 0, count))
-            a, word = (at(dscore_panel, thread), 4, WORD_ROW), low // per_word(qkv)
-            _add_product(
-                a,
-                keys,
-                pair * n_panels,
-                word,
-                n_words(size, qkv),
-                low > first,
-                (dq, thread * PANEL, 0),
-                4 * n,
-                count,
-                n,
-            )
+                plain = at(narrow, side), narrow.strides[1], 4
+                _mix(plain, along[side], 0, count, True, dkv[task, side][low : low + size])
+            pack_rows(dscore_panel, 0, narrow[0], NO_ROWS, (0, size, 0, count))
+            _mix((at(dscore_panel), 4, WORD_ROW), keys[pair], low, size, low > first, dq[:count])
 
         for i in range(count):
             for j in range(0, n, LANES):
-                store(at(dqkv, top + start + i, head * n), j, n, load(at(dq, thread * PANEL + i), j, n))
+                store(at(dqkv, top + start + i, head * n), j, n, load(at(dq, i), j, n))
 
 
 @kernel
@@ -230,7 +196,7 @@ def _sum_parts(task: int, thread: int, size: int, dqkv: Array, dkv: Array, shape
             for j in range(0, n, LANES):
                 total = splat(0)
                 for part in range(first, first + n_parts):
-                    total += load(at(dkv, part * seq_len + key, side * n), j, n)
+                    total += load(at(dkv, part, side, key), j, n)
                 store(at(dqkv, row, (n_heads + column) * n), j, n, total)
 
 
@@ -244,41 +210,42 @@ class AttentionKernels(CpuBase):
         self._by_rows(_rope, qkv, positions, table, heads.n_heads + heads.n_kv_heads, -1.0 if inverse else 1.0)
 
     def attention(self, qkv: Array, heads: Heads, seq_len: int) -> tuple[Array, Array]:
-        threads, batch, n, shape = self.threads, len(qkv) // seq_len, heads.head_dim, _shape(heads, seq_len)
-        values = self._pack_heads(qkv, heads.q_width + heads.kv_width, shape)
-        y, lse = self.empty((len(qkv), heads.q_width), qkv.dtype), self.empty((batch, heads.n_heads, seq_len), FLOAT32)
+        batch, n, dtype, shape = len(qkv) // seq_len, heads.head_dim, qkv.dtype, _shape(heads, seq_len)
+        values = self._packed_heads(qkv, heads.q_width + heads.kv_width, shape)
+        y, lse = self.empty((len(qkv), heads.q_width), dtype), self.empty((batch, heads.n_heads, seq_len), FLOAT32)
         scratch = (
-            empty_panels(threads, n, qkv.dtype),
-            self.empty((threads, min(seq_len, shape[4] + PANEL), PANEL), FLOAT32),
-            self.empty((threads * KEYS, PANEL), qkv.dtype),
-            empty_panels(threads, KEYS, qkv.dtype),
-            self.empty((threads * PANEL, n), FLOAT32),
-            self.empty((threads, PAGE // PANEL, PANEL), FLOAT32),
+            self._scratch(*panels_shape(1, n, dtype), dtype=dtype),  # q_panel
+            self._scratch(min(seq_len, shape[4] + PANEL), PANEL),  # scores
+            self._scratch(KEYS, PANEL, dtype=dtype),  # weights
+            self._scratch(*panels_shape(1, KEYS, dtype), dtype=dtype),  # weight_panel
+            self._scratch(PANEL, n),  # mixed
+            self._scratch(2, PANEL),  # peaks and sums
         )
-        _forward(threads, count_panels(seq_len) * batch * heads.n_heads, qkv, values, shape, y, lse, scratch)
+        _forward(self.threads, count_panels(seq_len) * batch * heads.n_heads, qkv, values, shape, y, lse, scratch)
         return y, lse
 
     def attention_backward(self, dy: Array, qkv: Array, y: Array, lse: Array, heads: Heads, seq_len: int) -> Array:
-        threads, n, shape = self.threads, heads.head_dim, _shape(heads, seq_len)
-        keys, n_pairs = self._pack_heads(qkv, heads.q_width, shape), len(lse) * heads.n_kv_heads
-        n_parts = min(-(-4 * threads // n_pairs), count_panels(seq_len) * heads.group)
-        dqkv, dkv = self.empty(qkv.shape, qkv.dtype), self.empty((n_pairs * n_parts * seq_len, 2 * n), FLOAT32)
+        n, dtype, shape = heads.head_dim, qkv.dtype, _shape(heads, seq_len)
+        keys = self._packed_heads(qkv, heads.q_width, shape)
+        n_parts = min(-(-4 * self.threads // len(keys)), count_panels(seq_len) * heads.group)
+        dqkv, dkv = self.empty(qkv.shape, dtype), self.empty((len(keys) * n_parts, 2, seq_len, n), FLOAT32)
         scratch = (
-            empty_panels(2 * threads, n, qkv.dtype),
-            empty_panels(2 * threads * count_panels(n), PANEL, qkv.dtype),
-            self.empty((2 * threads, KEYS, PANEL), FLOAT32),
-            self.empty((2 * threads * KEYS, PANEL), qkv.dtype),
-            empty_panels(threads, KEYS, qkv.dtype),
-            self.empty((threads * PANEL, n), FLOAT32),
-            self.empty((threads, PAGE), FLOAT32),
+            self._scratch(*panels_shape(2, n, dtype), dtype=dtype),  # across: q.T and dy.T
+            self._scratch(2, *panels_shape(count_panels(n), PANEL, dtype), dtype=dtype),  # along: q and dy
+            self._scratch(2, KEYS, PANEL),  # wide: scores, and the weights' gradient
+            self._scratch(2, KEYS, PANEL, dtype=dtype),  # narrow: the scores' gradient, and weights
+            self._scratch(*panels_shape(1, KEYS, dtype), dtype=dtype),  # dscore_panel
+            self._scratch(PANEL, n),  # dq
+            self._scratch(PANEL),  # means
         )
-        _backward(threads, n_pairs * n_parts, dy, qkv, y, lse, keys, shape, n_parts, dqkv, dkv, scratch)
+        _backward(self.threads, len(dkv), (dy, qkv, y, lse, keys), shape, n_parts, dqkv, dkv, scratch)
         self._by_rows(_sum_parts, dqkv, dkv, shape, n_parts)
         return dqkv
 
-    def _pack_heads(self, qkv: Array, left: int, shape: Shape) -> Array:
+    def _packed_heads(self, qkv: Array, left: int, shape: Shape) -> Array:
+        """[sequence and kv head, panels, words, PANEL words]."""
         _, n_kv_heads, n, seq_len, _ = shape
         n_pairs = len(qkv) // seq_len * n_kv_heads
-        packed = empty_panels(n_pairs * count_panels(n), seq_len, qkv.dtype)
+        packed = self.empty((n_pairs, *panels_shape(count_panels(n), seq_len, qkv.dtype)), qkv.dtype)
         _pack_heads(self.threads, n_pairs, qkv, left, shape, packed)
         return packed

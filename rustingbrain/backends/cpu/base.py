@@ -47,6 +47,9 @@ class CpuBase(NumpyBackend):
     def repeatable(self, step: Callable[..., None]) -> Callable[..., None]:
         return super().repeatable(memory.recycling(step))
 
+    def _scratch(self, *shape: int, dtype: DType = FLOAT32) -> Array:
+        return memory.scratch(self.threads, shape, dtype)
+
     @staticmethod
     def _row_tasks(x: Array) -> tuple[int, int]:
         """The number of tasks for x's rows, and the rows in each. It does not depend on the threads, so sums do not."""

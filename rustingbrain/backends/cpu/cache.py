@@ -1,6 +1,6 @@
 """Attention for one new token a sequence. The cache is read as it lies, with no packing."""
 
-from ..operands import FLOAT32, Array, Heads
+from ..operands import Array, Heads
 from .base import CpuBase
 from .launch import kernel
 from .loss import exponentials
@@ -40,6 +40,6 @@ class CacheKernels(CpuBase):
     def cached_attention(self, qkv: Array, positions: Array, cache: Array, heads: Heads) -> Array:
         y, capacity = self.empty((len(qkv), heads.q_width), qkv.dtype), cache.shape[1]
         shape = heads.n_heads, heads.group, heads.head_dim, heads.window or capacity
-        scratch = self.empty((self.threads, capacity), FLOAT32)
+        scratch = self._scratch(capacity)
         _attend(self.threads, len(qkv) * heads.n_heads, qkv, positions, cache, shape, y, scratch)
         return y

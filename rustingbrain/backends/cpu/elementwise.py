@@ -90,6 +90,6 @@ class ElementwiseKernels(CpuBase):
         return dgate_up, drow_scale
 
     def dropout(self, x: Array, rate: float, key: Array, site: int, first_row: int) -> Array:
-        y, masks = self.empty(x.shape, x.dtype), self.empty((self.threads, x.shape[1]), FLOAT32)
+        y, masks = self.empty(x.shape, x.dtype), self._scratch(x.shape[1])
         self._by_rows(_dropout, x, int(key[0]) ^ site, first_row, dropout_threshold(rate), 1 / (1 - rate), masks, y)
         return y

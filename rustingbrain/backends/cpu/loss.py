@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from ..operands import FLOAT32, Array
+from ..operands import Array
 from .base import CpuBase, task_rows
 from .jit import helper
 from .launch import kernel
@@ -45,5 +45,4 @@ def _cross_entropy(
 
 class LossKernels(CpuBase):
     def cross_entropy(self, logits: Array, targets: Array, losses: Array, gradient: bool) -> None:
-        scratch = self.empty((self.threads, -(-logits.shape[1] // LANES) * LANES), FLOAT32)
-        self._by_rows(_cross_entropy, logits, targets, losses, gradient, scratch)
+        self._by_rows(_cross_entropy, logits, targets, losses, gradient, self._scratch(logits.shape[1]))

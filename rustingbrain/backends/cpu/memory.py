@@ -14,6 +14,8 @@ import numpy as np
 LINE = 64
 SMALL = 4096
 """Bytes below which NumPy's own allocator does better."""
+GAP = 16 << 10
+"""Between threads' scratch. A core prefetches past the end of its own, which takes lines from its neighbour."""
 SLAB = 32 << 20
 """Blocks are cut from slabs, because NumPy asks for huge pages only for large arrays. The unused rest is free."""
 
@@ -70,6 +72,13 @@ def empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
         return np.empty(shape, dtype)
     recycler = _current.recycler
     return np.ndarray(shape, dtype, recycler.take(size) if recycler else aligned_bytes(size))
+
+
+def scratch(threads: int, shape: tuple[int, ...], dtype: Any = np.float32) -> np.ndarray:
+    """[threads, at least shape]. The first axis of each thread's part is lengthened to leave a gap after it."""
+    row_bytes = math.prod(shape[1:]) * np.dtype(dtype).itemsize
+    rows = shape[0] + -(-GAP // row_bytes)
+    return empty((threads, rows + -rows % (LINE // math.gcd(LINE, row_bytes)), *shape[1:]), dtype)  # whole lines
 
 
 def zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from numba.core import types
-from numba.extending import intrinsic
+from numba.extending import intrinsic, register_jitable
 
 from ..operands import Array, DType
 from . import memory, simd
@@ -82,10 +82,8 @@ def _transpose(_: Any, target: Any, source: Any, stride: Any, rows: Any, depth: 
 
 
 @helper
-def pack_rows(
-    packed: Array, first_panel: int, word: int, x: Array, rows: Array, box: tuple[int, int, int, int]
-) -> None:
-    """Pack x[top:bottom, left:right], whose rows are the depth, into packed[first_panel:, word:]."""
+def pack_rows(packed: Array, word: int, x: Array, rows: Array, box: tuple[int, int, int, int]) -> None:
+    """Pack x[top:bottom, left:right], whose rows are the depth, into packed[:, word:]."""
     top, bottom, left, right = box
     for i in range(n_words(bottom - top, packed)):
         upper = top + i * per_word(packed)
@@ -94,7 +92,7 @@ def pack_rows(
         if rows.size:
             upper, lower = rows[upper], rows[lower]
         for column in range(left, right, PANEL):
-            target, n = at(packed, first_panel + (column - left) // PANEL, word + i), min(PANEL, right - column)
+            target, n = at(packed, (column - left) // PANEL, word + i), min(PANEL, right - column)
             for j in range(0, n, LANES):
                 _join_rows(target, at(x, upper, column), at(x, lower, column), j, n, n if paired else 0)
 
@@ -110,18 +108,19 @@ def pack_columns(packed: Array, panel: int, x: Array, box: tuple[int, int, int, 
             _transpose(target, at(x, row, column), x.shape[1], bottom - row, right - column)
 
 
-def empty_panels(n_panels: int, depth: int, dtype: DType, spare_words: int = 0) -> Array:
+def panels_shape(n_panels: int, depth: int, dtype: DType, spare_words: int = 0) -> tuple[int, int, int]:
     pair = 4 // dtype.itemsize
-    return memory.empty((n_panels, -(-depth // pair) + spare_words, PANEL * pair), dtype)
+    return n_panels, -(-depth // pair) + spare_words, PANEL * pair
 
 
+@register_jitable
 def count_panels(columns: int) -> int:
-    return -(-columns // PANEL)
+    return (columns + PANEL - 1) // PANEL
 
 
 @kernel
 def _pack_transposed(task: int, thread: int, packed: Array, stack: Array, n_rows: int) -> None:
-    matrix, panel = divmod(task, (n_rows + PANEL - 1) // PANEL)
+    matrix, panel = divmod(task, count_panels(n_rows))
     top = matrix * n_rows + panel * PANEL
     pack_columns(packed, task, stack, (top, min(top + PANEL, (matrix + 1) * n_rows), 0, stack.shape[1]))
 
@@ -129,7 +128,7 @@ def _pack_transposed(task: int, thread: int, packed: Array, stack: Array, n_rows
 def pack_transposed(threads: int, stack: Array, dtype: DType) -> Array:
     """The transposes of [matrices, out, in], one after another."""
     n_matrices, n_out, n_in = stack.shape
-    packed = empty_panels(n_matrices * count_panels(n_out), n_in, dtype)
+    packed = memory.empty(panels_shape(n_matrices * count_panels(n_out), n_in, dtype), dtype)
     _pack_transposed(threads, len(packed), packed, stack.reshape(-1, n_in), n_out)
     return packed
 
@@ -162,27 +161,23 @@ def _pack_segments(task: int, thread: int, packed: Array, x: Array, rows: Array,
     segment, top, bottom = find_block(offsets, task, TASK_DEPTH)
     panel, word = 0, (top - offsets[segment]) // per_word(packed)
     if apart:
-        panel = segment * ((x.shape[1] + PANEL - 1) // PANEL)
+        panel = segment * count_panels(x.shape[1])
     else:
         word += first_word(offsets, segment, packed)
-    pack_rows(packed, panel, word, x, rows, (top, bottom, 0, x.shape[1]))
+    pack_rows(packed[panel:], word, x, rows, (top, bottom, 0, x.shape[1]))
 
 
 def pack_stack(threads: int, stack: Array, dtype: DType) -> Array:
     """The matrices of [matrices, depth, columns], one after another."""
     n_matrices, depth, columns = stack.shape
-    packed, offsets = (
-        empty_panels(n_matrices * count_panels(columns), depth, dtype),
-        np.arange(n_matrices + 1, dtype=np.int32) * depth,
-    )
-    _pack_segments(
-        threads, count_blocks(offsets, TASK_DEPTH), packed, stack.reshape(-1, columns), NO_ROWS, offsets, True
-    )
+    packed = memory.empty(panels_shape(n_matrices * count_panels(columns), depth, dtype), dtype)
+    offsets, rows = np.arange(0, (n_matrices + 1) * depth, depth, np.int32), stack.reshape(-1, columns)
+    _pack_segments(threads, count_blocks(offsets, TASK_DEPTH), packed, rows, NO_ROWS, offsets, True)
     return packed
 
 
 def pack_segments(threads: int, x: Array, rows: Array, offsets: Array) -> Array:
     """x[rows], whose segments lie end to end along the depth."""
-    packed = empty_panels(count_panels(x.shape[1]), int(offsets[-1]), x.dtype, spare_words=len(offsets) - 1)
+    packed = memory.empty(panels_shape(count_panels(x.shape[1]), int(offsets[-1]), x.dtype, len(offsets) - 1), x.dtype)
     _pack_segments(threads, count_blocks(offsets, TASK_DEPTH), packed, x, rows, offsets, False)
     return packed

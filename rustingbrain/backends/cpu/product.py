@@ -5,7 +5,7 @@ However a product is cut, each element is summed in the same order, so its bits 
 
 from functools import lru_cache
 
-from ..operands import FLOAT32, Array
+from ..operands import Array
 from . import memory
 from .base import NOTHING
 from .launch import kernel
@@ -59,9 +59,9 @@ def _product(
             source, copy = at(x, rows[i] if rows.size else i), at(copies, thread, i - top)
             for j in range(0, copies.shape[2], LANES):
                 store(copy, j, copies.shape[2], load(source, j, depth))
-    n_panels = (width + PANEL - 1) // PANEL
+    n_panels = count_panels(width)
     for panel in range(group * size, min((group + 1) * size, n_panels)):
-        left, partial = panel * PANEL, (at(sums, thread * height * PANEL), 4 * PANEL)
+        left, partial = panel * PANEL, (at(sums, thread), 4 * PANEL)
         columns, start = min(PANEL, width - left), (bias.size > 0, at(bias, left), 0)
         for word in range(0, words, BLOCK_WORDS):
             k, count, index = word * per_word(packed), min(BLOCK_WORDS, words - word), segment * n_panels + panel
@@ -81,8 +81,8 @@ def product(
     height, n_groups, _ = cut = _cut(threads, len(out), count_panels(out.shape[1]), BLOCK_ROWS)
     # Rows are copied to gather them, or to end an odd bfloat16 row in a zero.
     padded = packed.shape[1] * 4 // x.itemsize
-    copies = memory.empty((threads, height, padded), x.dtype) if rows.size or padded > x.shape[1] else packed[:0]
-    sums = memory.empty((threads * height * PANEL,), FLOAT32) if packed.shape[1] > BLOCK_WORDS else NOTHING
+    copies = memory.scratch(threads, (height, padded), x.dtype) if rows.size or padded > x.shape[1] else packed[:0]
+    sums = memory.scratch(threads, (height * PANEL,)) if packed.shape[1] > BLOCK_WORDS else NOTHING[None]
     _product(threads, count_blocks(offsets, height) * n_groups, out, x, rows, offsets, packed, bias, cut, copies, sums)
     return out
 

@@ -10,8 +10,6 @@ from .simd import at, load, store
 from .target import LANES
 
 TASK_TOKENS = 128
-SPACING = 16
-"""Spare floats after each thread's scratch row, which keep threads off each other's cache lines."""
 
 
 @kernel
@@ -105,7 +103,7 @@ class RoutingKernels(CpuBase):
         experts, slots = (self.empty((n_tokens, k), np.int32) for _ in range(2))
         token_gates, gates = self.empty((n_tokens, k), FLOAT32), self.empty((n_tokens * k,), FLOAT32)
         tokens, offsets = self.empty((n_tokens * k,), np.int32), np.zeros(n_experts + 1, np.int32)
-        scratch = self.empty((self.threads, n_experts + SPACING), FLOAT32)
+        scratch = self._scratch(n_experts)
         _choose(self.threads, -(-n_tokens // TASK_TOKENS), logits, renormalise, experts, token_gates, scratch)
         _sort(1, 1, experts, token_gates, slots, tokens, offsets, gates)
         return Routing(logits, experts, slots, tokens, offsets, gates, renormalise)
@@ -121,6 +119,6 @@ class RoutingKernels(CpuBase):
             (routing.logits, routing.experts, routing.slots, routing.gates, routing.renormalise),
             (loss.targets, loss.seq_len, float(loss.balance), float(loss.z)),
             dlogits,
-            self.empty((self.threads, 3, n_experts + SPACING), FLOAT32),
+            self._scratch(3, n_experts),
         )
         return dlogits
