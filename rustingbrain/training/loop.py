@@ -1,6 +1,7 @@
 """Runs a Trainer over batches for a budget, with validation and reports."""
 
 import math
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from .trainer import Loss, Trainer
 
 Batch = tuple[np.ndarray, np.ndarray]
 
-WARMUP_SHARE = 0.05
+WARMUP_SHARE, MOST_WARMUP = 0.15, 1000
 N_VALIDATIONS = 10
 REPORT_SECONDS = 0.25
 """A report reads from the device, which makes a GPU wait for the host."""
@@ -42,6 +43,11 @@ class Budget:
 
     def spent(self, step: int, seconds: float) -> float:
         return min(1.0, max(step / (self.steps or math.inf), seconds / 60 / (self.minutes or math.inf)))
+
+    def schedule(self, step: int, spent: float) -> float:
+        """Warm up, then decay to zero at the end, which under a time limit is forecast from the pace so far."""
+        steps = round(step / spent) if spent else self.steps or sys.maxsize
+        return WarmupCosine(steps, min(math.ceil(steps * WARMUP_SHARE), MOST_WARMUP))(step)
 
 
 @dataclass
@@ -81,15 +87,12 @@ def run(
     validation: Batch | None,
     report: Callable[[History], None],
 ) -> History:
-    """The learning rate warms up and then decays to zero over the budget, be that in steps or in time."""
     history, step, validated_tokens = History(), 0, 0
     unread: list[Loss] = []
     # The clock starts after the first step.
     start = reported = math.inf
     validating, next_validation = 0.0, 1 / N_VALIDATIONS
-    nominal = budget.steps if budget.steps and not budget.minutes else 1000
-    curve = WarmupCosine(nominal, math.ceil(nominal * WARMUP_SHARE))
-    trainer.schedule = lambda _: curve(min(round(history.spent * nominal), nominal - 1))
+    trainer.schedule = lambda step: budget.schedule(step, history.spent)
 
     while history.spent < 1:
         inputs, targets = batches(step)
