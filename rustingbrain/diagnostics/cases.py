@@ -210,12 +210,14 @@ CASES = [
         dict(batch=1, seq=263, heads=Heads(1, 1, 32, window=70)),
         dict(batch=1, seq=67, heads=Heads(2, 1, 16, window=3)),
         dict(batch=1, seq=601, heads=Heads(1, 1, 16)),
+        dict(batch=1, seq=19, heads=Heads(1, 1, 258)),
     ),
     *_cases(
         _cached_attention,
         dict(lengths=(0,), heads=Heads(1, 1, 2)),
         dict(lengths=(131, 0, 37), heads=Heads(4, 2, 48)),
         dict(lengths=(67, 2), heads=Heads(3, 1, 128, window=5)),
+        dict(lengths=(19,), heads=Heads(17, 1, 160)),
         differentiable=False,
     ),
     *_cases(
@@ -235,6 +237,7 @@ CASES = [
                 dict(tokens=1, n_experts=1, k=1, n_in=1, n_out=1),
                 dict(tokens=37, n_experts=5, k=2, n_in=67, n_out=131, empty=(0, 2, 4)),
                 dict(tokens=263, n_experts=3, k=2, n_in=64, n_out=32),
+                dict(tokens=67, n_experts=3, k=1, n_in=19, n_out=23),
                 dict(tokens=5, n_experts=13, k=3, n_in=131, n_out=19),
             )
         ),

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from rustingbrain.backends.operands import BFLOAT16, FLOAT32, Weight
+from rustingbrain.backends import get_backend
+from rustingbrain.backends.operands import BFLOAT16, FLOAT32, Status, Weight
 from rustingbrain.diagnostics.cases import CASES
 from rustingbrain.diagnostics.parity import compare
 
@@ -62,6 +63,32 @@ def test_matmul_takes_any_strides(card, view, dtype):
     with backend.active():
         found = backend.to_numpy(backend.matmul(view(backend.asarray(a)), view(backend.asarray(b))))
     np.testing.assert_array_equal(found, view(a).astype(FLOAT32) @ view(b).astype(FLOAT32), strict=True)
+
+
+def test_routing_stays_in_range_for_logits_that_are_not_finite(card):
+    backend, logits = card(), np.random.default_rng(0).choice([np.nan, np.inf, -np.inf, 0], (131, 5))
+    with backend.active():
+        routing = backend.route(backend.asarray(logits, FLOAT32), 3, True)
+    experts, slots, tokens = map(backend.to_numpy, (routing.experts, routing.slots, routing.tokens))
+    assert all(len(set(chosen) & set(range(5))) == 3 for chosen in experts)
+    assert sorted(slots.ravel()) == list(range(131 * 3))
+    assert (tokens[slots] == np.arange(131)[:, None]).all()
+
+
+def test_routing_over_more_tiles_than_one_turn_of_its_scan(card, monkeypatch):
+    backend, logits = card(), np.random.default_rng(0).standard_normal((263, 2), FLOAT32)
+    monkeypatch.setattr("rustingbrain.backends.cuda.routing.TILE_ELEMENTS", 2)
+    with backend.active():
+        slots = backend.to_numpy(backend.route(backend.asarray(logits), 1, False).slots)
+    np.testing.assert_array_equal(slots, get_backend("numpy").route(logits, 1, False).slots)
+
+
+def test_the_norm_of_more_blocks_than_programs(card):
+    backend, gradients = card(), np.random.default_rng(0).standard_normal(2**21 + 4099, FLOAT32)
+    with backend.active():
+        status = backend.zeros((len(Status),))
+        backend.clip_gradient(backend.asarray(gradients), backend.asarray([1, 1], FLOAT32), status, 1.0)
+    assert backend.to_numpy(status)[Status.NORM] == pytest.approx(np.linalg.norm(gradients.astype(float)), 1e-5)
 
 
 def test_an_odd_vocabulary_is_multiplied_in_aligned_pieces(simulate):

@@ -23,7 +23,8 @@ CONFIGS = {"dense": DENSE, "moe": MOE, "every option": EVERY_OPTION}
 
 def losses(backend, precision, config, steps):
     trainer = rb.Trainer(rb.TransformerLm(CONFIGS[config], backend, precision), rb.AdamW(lr=3e-3))
-    return [float(loss) for loss in [trainer.step(*batch(step)) for step in range(steps)]]
+    lazy = [trainer.step(*batch(step)) for step in range(steps)]
+    return [*map(float, lazy), trainer.evaluate(*batch(steps))]
 
 
 @functools.cache

@@ -33,8 +33,6 @@ def _cross_entropy(
     BLOCK: constexpr,
 ):
     row, first_columns, _ = my_tile(n_rows, WIDTH, ROWS, BLOCK)
-    target = tl.load(targets + row, row < n_rows, other=-1)
-    chosen = load_wide(logits + row * WIDTH + target, target >= 0)
     peak, total = tl.full([ROWS, 1], -1e30, tl.float32), tl.zeros([ROWS, 1], tl.float32)
     for start in range(0, VOCAB, BLOCK):
         column = start + first_columns
@@ -42,6 +40,8 @@ def _cross_entropy(
         new_peak = tl.maximum(peak, tl.max(x, 1, keep_dims=True))
         total = total * tl.exp(peak - new_peak) + tl.sum(tl.exp(x - new_peak), 1, keep_dims=True)
         peak = new_peak
+    target = tl.load(targets + row, row < n_rows, other=-1)
+    chosen = load_wide(logits + row * WIDTH + target, target >= 0)
     tl.store(losses + row, tl.where(target >= 0, peak - chosen + tl.log(total), 0.0), row < n_rows)
     if GRADIENT:
         tl.debug_barrier()  # every thread has read its logits before any overwrites them

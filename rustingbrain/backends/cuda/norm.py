@@ -30,14 +30,14 @@ def _rms_norm_backward(
 ):
     """A program takes many tiles, and adds to the gain's gradient once at the end."""
     column = tl.arange(0, BLOCK)[None, :]
-    gains, dgains = load_wide(gain + column, column < WIDTH), tl.zeros([ROWS, BLOCK], tl.float32)
+    dgains = tl.zeros([ROWS, BLOCK], tl.float32)
     for start in range(tl.program_id(0) * ROWS, n_rows, tl.num_programs(0) * ROWS):
         row = start + tl.arange(0, ROWS)[:, None].to(tl.int64)
         inside, at = (row < n_rows) & (column < WIDTH), row * WIDTH + column
         row_scale = load_wide(scale + row, row < n_rows)
         upstream, unit = load_wide(dy + at, inside), load_wide(total + at, inside) * row_scale
         dgains += upstream * unit
-        dunit = upstream * gains
+        dunit = upstream * load_wide(gain + column, column < WIDTH)
         result = (dunit - unit * (tl.sum(dunit * unit, 1, keep_dims=True) / WIDTH)) * row_scale
         if dtotal is not None:
             result += load_wide(dtotal + at, inside)
