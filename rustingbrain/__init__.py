@@ -1,4 +1,4 @@
-"""Train and run transformer language models on a CPU or an NVIDIA GPU."""
+"""Train and run dense networks and transformer language models on a CPU or an NVIDIA GPU."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -21,7 +21,9 @@ _HOMES = {
     "Trainer": "training.trainer",
     "DivergedError": "training.loop",
     "TransformerLm": "api.lm",
-    "load": "api.lm",
+    "Network": "api.network",
+    "split": "data.split",
+    "load": "api.loading",
     "train": "api.training",
     "check": "diagnostics.parity",
     "info": "diagnostics.machine",
@@ -34,11 +36,13 @@ if TYPE_CHECKING:
     from . import nn as nn
     from . import plots as plots
     from .api.lm import TransformerLm as TransformerLm
-    from .api.lm import load as load
+    from .api.loading import load as load
+    from .api.network import Network as Network
     from .api.training import train as train
     from .backends import Backend as Backend
     from .backends import BackendUnavailableError as BackendUnavailableError
     from .backends import get_backend as get_backend
+    from .data.split import split as split
     from .data.tokenizer import Tokenizer as Tokenizer
     from .diagnostics.comparison import compare_benchmarks as compare_benchmarks
     from .diagnostics.machine import info as info

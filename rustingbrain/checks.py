@@ -1,6 +1,7 @@
-"""Checks of the numbers that users pass, with messages that name the parameter and what it allows."""
+"""Checks of the values that users pass, with messages that name the parameter and what it allows."""
 
 import math
+from collections.abc import Collection
 from numbers import Integral, Real
 
 
@@ -20,3 +21,9 @@ def number(name: str, value: object, *, zero: bool = False, below: float = math.
             return result
     upper = "" if below == math.inf else f" and below {below:g}"
     raise ValueError(f"{name} must be a number {'of at least' if zero else 'above'} 0{upper}, not {value!r}.")
+
+
+def one_of(name: str, value: object, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+    return value

@@ -50,7 +50,7 @@ def test_train_generate_and_eval(run, corpus):
 
 
 def test_the_demo_needs_no_file(run, tmp_path):
-    assert run("train", "--demo", "--minutes", 0.01).out.startswith("class")
+    assert run("train", "--demo", "--minutes", 0.01).out.startswith("def ")
     assert not files(tmp_path)
 
 

@@ -15,7 +15,7 @@ def test_fit_learns_with_the_defaults(config, corpus, story, tmp_path):
     history = lm.fit(corpus, steps=150, progress=False)
     assert (history.steps, history.tokens, list(history.val_losses)) == (150, 150 * 8 * 32, list(range(15, 151, 15)))
     assert history.val_loss < 0.6 * history.losses[0]
-    assert set(lm.generate("The cat", 20, temperature=0).split()[:-1]) <= set(story.split())
+    assert set(lm.generate("The cat", 20, temperature=0).replace(".", "").split()[:-1]) <= set(story.split())
     (tmp_path / "end.txt").write_text(story[-int(len(story) * 0.05) :])
     assert lm.evaluate(tmp_path / "end.txt")["loss"] == pytest.approx(history.val_loss, abs=1e-6)
 

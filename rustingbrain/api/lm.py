@@ -3,26 +3,26 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from datetime import timedelta
 from pathlib import Path
 from typing import overload
 
 import numpy as np
 
-from ..backends import Backend
 from ..checks import whole_number
 from ..data.batches import Batches, windows
 from ..data.text import Paths, StrPath, read_texts
 from ..data.tokenizer import N_BYTES, Tokenizer
-from ..formats import folder
+from ..formats import lm as lm_format
 from ..inference.generation import generate
 from ..inference.sampling import Sampling
-from ..models.transformer import Block, BlockType, Transformer
+from ..models.transformer import Transformer
 from ..training import loop
 from ..training.evaluation import total_loss
 from ..training.optimizers import AdamW, Optimizer
 from ..training.trainer import Trainer
 from .corpus import Corpus
-from .progress import reporter, say
+from .progress import progress_bar, say
 
 DEFAULT_STEPS = 2000
 VAL_FRACTION = 0.05
@@ -100,16 +100,17 @@ class TransformerLm(Transformer):
             micro_batch_size = math.ceil(batch_size / math.ceil(batch_size * seq_len / self.backend.micro_batch_tokens))
         optimizer = optimizer or AdamW(lr=default_learning_rate(config.d_model))
         trainer = Trainer(self, optimizer, clip_norm, micro_batch_size=micro_batch_size)
+        trainer.steps = self._steps_fitted  # so that a second fit draws new dropout masks
         self.tokenizer = corpus.tokenizer
         if progress:
-            say(f"Backend {self.backend.name} ({self.backend_reason}), {self.precision}: {self.backend.describe()}")
+            say(self.where)
             say(
                 f"{self.n_parameters:,} parameters; {len(corpus.training):,} tokens to train on and "
                 f"{len(corpus.validation):,} held out; {batch_size} x {seq_len} tokens a step"
             )
-        with reporter(progress) as report:
-            history = loop.run(trainer, batches, budget, validation, report)
-        self._steps_fitted += history.steps
+        with progress_bar(progress) as show:
+            history = loop.run(trainer, batches, budget, validation, lambda so_far: show(so_far.spent, _status(so_far)))
+        self._steps_fitted = trainer.steps
         return history
 
     def evaluate(self, text: Paths, *, seq_len: int | None = None, encoding: str = "utf-8") -> dict[str, float]:
@@ -194,26 +195,14 @@ class TransformerLm(Transformer):
 
     def save(self, path: StrPath, *, overwrite: bool = False) -> None:
         """Write a Hugging Face model folder. It replaces a model saved earlier, and anything else only if asked."""
-        folder.save(Path(path), self, self.tokenizer, overwrite)
+        lm_format.save(Path(path), self, self.tokenizer, overwrite)
 
 
-def load(
-    path: StrPath,
-    backend: str | Backend = "auto",
-    precision: str = "auto",
-    *,
-    seed: int = 0,
-    block: BlockType = Block,
-    threads: int | None = None,
-) -> TransformerLm:
-    """Open a saved model. One that was built with its own `block` needs that again, since no code is stored."""
-    with folder.opened(Path(path)) as stored:
-        if stored.block and block is Block:
-            raise ValueError(f"{path} was built with its own block; open it with rb.load(path, block={stored.block}).")
-        if not stored.block and block is not Block:
-            raise ValueError(f"{path} was built with the standard block, and cannot be opened with another.")
-        lm = TransformerLm(
-            stored.config, backend, precision, seed, block=block, threads=threads, weights=stored.weights
-        )
-        lm.tokenizer = stored.tokenizer
-    return lm
+def _status(history: loop.History) -> str:
+    parts = [f"step {history.steps}", f"loss {history.loss:.3f}"]
+    if history.val_loss is not None:
+        parts.append(f"val {history.val_loss:.3f}")
+    if history.tokens_per_second:
+        parts.append(f"{history.tokens_per_second:,.0f} tokens/s")
+        parts.append(f"{timedelta(seconds=round(history.seconds * (1 / history.spent - 1)))} left")
+    return "  ".join(parts)

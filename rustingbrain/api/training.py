@@ -15,7 +15,7 @@ from .corpus import Corpus
 from .lm import VAL_FRACTION, TransformerLm
 
 DEMO_MINUTES = 1.0
-DEMO_PROMPT = "class"
+DEMO_PROMPT = "def parse("
 SAMPLE_TOKENS = 200
 
 
@@ -62,7 +62,7 @@ def train(
     if steps is not None or minutes is not None:
         Budget(steps, minutes)
     if out is not None:
-        _check_out(Path(out), overwrite)
+        folder.check_destination(Path(out), overwrite, replace_model=False)
     chosen = presets.preset(preset)
     config = chosen.config if seq_len is None else replace(chosen.config, max_seq_len=whole_number("seq_len", seq_len))
     if vocab_size is not None:
@@ -89,12 +89,6 @@ def train(
         lm.save(out, overwrite=overwrite)
     prompt = DEMO_PROMPT if demo else _opening(corpus, config.max_seq_len)
     return Trained(lm, history, prompt + lm.generate(prompt, SAMPLE_TOKENS, temperature=0.7, top_k=40, seed=seed))
-
-
-def _check_out(out: Path, overwrite: bool) -> None:
-    folder.check_destination(out, overwrite)
-    if not overwrite and folder.holds_model(out):
-        raise FileExistsError(f"{out} already holds a model. Choose another --out, or pass --overwrite to replace it.")
 
 
 def _opening(corpus: Corpus, most_tokens: int) -> str:

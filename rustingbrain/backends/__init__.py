@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 
+from ..checks import whole_number
 from .base import Backend, BackendUnavailableError
 from .operands import BFLOAT16, DType
 
@@ -20,10 +21,16 @@ def get_backend(name: str | Backend = "auto", *, threads: int | None = None) -> 
     return choose_backend(name, threads)[0]
 
 
-def choose_backend(name: str | Backend, threads: int | None = None) -> tuple[Backend, str]:
-    """The backend, and why it is the one."""
+def choose_backend(name: str | Backend, threads: int | None = None, tiny: bool = False) -> tuple[Backend, str]:
+    """The backend, and why it is the one. A `tiny` model is done before a kernel would have been launched."""
     if isinstance(name, Backend):
         return name, "as asked"
+    if tiny and name in ("auto", "cpu"):
+        from .host import TinyBackend
+
+        if threads is not None:
+            whole_number("threads", threads)
+        return TinyBackend(), "the model is tiny"
     if name == "auto":
         try:
             return get_backend("cuda"), "a GPU was found"

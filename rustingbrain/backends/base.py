@@ -139,6 +139,13 @@ class Backend(ABC):
         """The gradients of gate_up and row_scale."""
 
     @abstractmethod
+    def activate(self, z: Array, name: str) -> Array:
+        """One of ACTIVATIONS. "linear" returns z itself."""
+
+    @abstractmethod
+    def activate_backward(self, dy: Array, z: Array, y: Array, name: str) -> Array: ...
+
+    @abstractmethod
     def dropout(self, x: Array, rate: float, key: Array, site: int, first_row: int) -> Array:
         """Zeroes a share `rate` of x and scales up the rest. It is its own backward.
 
@@ -210,6 +217,14 @@ class Backend(ABC):
         """Writes each row's loss to the wide losses [rows] and, if asked, their gradient over the logits.
 
         Both are zero for an ignored target.
+        """
+
+    @abstractmethod
+    def row_loss(self, name: str, x: Array, targets: Array, weights: Array | None, losses: Array) -> Array:
+        """Writes one of LOSSES, times weights [rows], to losses [rows]. Returns the gradient of their sum, in x's type.
+
+        targets are wide and shaped like x. "mse" compares x itself; the cross-entropies take x as logits. "mse" and
+        "binary_cross_entropy" are means over the columns.
         """
 
     def vocabulary_loss(

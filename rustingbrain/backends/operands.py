@@ -16,13 +16,16 @@ BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 
+ACTIVATIONS = ("relu", "sigmoid", "tanh", "swish", "softmax", "linear")
+LOSSES = ("mse", "binary_cross_entropy", "cross_entropy")
+
 IGNORED = -100
 """The target of a position that takes no part in any loss."""
 
 
 def wide_dtype(dtype: DType) -> DType:
     """The type of sums, statistics, master weights and weight gradients, for activations of `dtype`."""
-    return FLOAT32 if dtype == BFLOAT16 else dtype
+    return FLOAT32 if dtype.itemsize == 2 else dtype
 
 
 @dataclass(eq=False)

@@ -14,6 +14,13 @@ from .output import print_json, print_text
 Model = Annotated[Path, Argument(help="A model folder.")]
 
 
+def _language_model(path: Path, backend: str, precision: str, threads: int | None) -> "rb.TransformerLm":
+    model = rb.load(path, backend, precision, threads=threads)
+    if not isinstance(model, rb.TransformerLm):
+        raise ValueError(f"{path} holds a {type(model).__name__}, not a language model; see rustingbrain predict.")
+    return model
+
+
 def train(
     text: Annotated[list[Path] | None, Argument(help="Text files.")] = None,
     out: Annotated[Path | None, Option(help="The folder to save the model in.")] = None,
@@ -70,7 +77,7 @@ def generate(
     as_json: Json = False,
 ) -> None:
     """Print a prompt and how a model continues it."""
-    lm = rb.load(model, backend, precision, threads=threads)
+    lm = _language_model(model, backend, precision, threads)
     text = lm.generate(prompt, max_new_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
     if as_json:
         print_json({"prompt": prompt, "text": text})
@@ -89,7 +96,7 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Measure a model's loss, perplexity and bits per byte on text files."""
-    report = rb.load(model, backend, precision, threads=threads).evaluate(text, seq_len=seq_len, encoding=encoding)
+    report = _language_model(model, backend, precision, threads).evaluate(text, seq_len=seq_len, encoding=encoding)
     if as_json:
         print_json(report)
     else:

@@ -12,7 +12,7 @@ from functools import partial
 
 import numpy as np
 
-from ..backends.operands import IGNORED, Flat, Heads, RouterLoss, Routing, Status
+from ..backends.operands import ACTIVATIONS, IGNORED, LOSSES, Flat, Heads, RouterLoss, Routing, Status
 from ..nn import Tensor, ops
 from .rig import Rig
 
@@ -47,6 +47,21 @@ def _rms_norm(rig: Rig, rows: int, width: int, branch: bool = True) -> Tensor:
 def _swiglu(rig: Rig, rows: int, hidden: int, scaled: bool = False, spread: float = 2.0) -> Tensor:
     gate_up = rig.tensor("gate_up", rows, 2 * hidden, std=spread)
     return ops.swiglu(gate_up, rig.tensor("row_scale", rows, wide=True) if scaled else None)
+
+
+def _activate(rig: Rig, rows: int, width: int, name: str, spread: float = 1.0) -> Tensor:
+    return ops.activate(rig.tensor("z", rows, width, std=spread), name)
+
+
+def _row_loss(rig: Rig, rows: int, width: int, name: str, weighted: bool = False, spread: float = 1.0) -> None:
+    targets = rig.rng.dirichlet(np.ones(width + 1), rows)[:, :width]
+    targets = targets / targets.sum(axis=1, keepdims=True) if name == "cross_entropy" else targets
+    weights, losses = rig.array("weights", rows, wide=True) if weighted else None, rig.backend.empty((rows,), rig.wide)
+    ops.row_loss(
+        name, rig.tensor("x", rows, width, std=spread), rig.backend.asarray(targets, rig.wide), weights, losses
+    )
+    rig.keep(losses=losses)
+    rig.extra_loss = rig.results["losses"].sum()
 
 
 def _dropout(rig: Rig, rows: int, width: int) -> Tensor:
@@ -197,6 +212,17 @@ CASES = [
         dict(rows=37, hidden=131, scaled=True),
         dict(rows=16, hidden=64, spread=60.0),
         dict(rows=3, hidden=4099, scaled=True),
+    ),
+    *_cases(
+        _activate,
+        *(dict(rows=13, width=7, name=name) for name in ACTIVATIONS[:-1]),
+        *(dict(rows=37, width=31, name=name, spread=100.0) for name in ("swish", "softmax")),
+    ),
+    *_cases(
+        _row_loss,
+        *(dict(rows=1, width=1, name=name) for name in LOSSES[:2]),
+        *(dict(rows=13, width=7, name=name, weighted=True) for name in LOSSES),
+        *(dict(rows=13, width=7, name=name, spread=100.0) for name in LOSSES[1:]),
     ),
     *_cases(_dropout, dict(rows=1, width=7), dict(rows=37, width=131)),
     *_cases(

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from ..checks import one_of
 from .config import LmConfig
 
 
@@ -26,6 +27,4 @@ PRESETS = {
 
 
 def preset(name: str) -> Preset:
-    if name not in PRESETS:
-        raise ValueError(f"preset must be one of {', '.join(PRESETS)}, not {name!r}.")
-    return PRESETS[name]
+    return PRESETS[one_of("preset", name, PRESETS)]

@@ -125,6 +125,9 @@ class Transformer(nn.Model):
             raise ValueError(f"inputs {inputs.shape} and targets {targets.shape} must have the same shape.")
         return inputs, targets
 
+    def count(self, targets: np.ndarray) -> tuple[int, int]:
+        return targets.size, int(np.count_nonzero(targets != IGNORED))
+
     def check_ids(self, name: str, ids: Any, ignorable: bool = False) -> np.ndarray:
         """Kernels trust their indices, so every id passes through here."""
         ids, config = np.asarray(ids), self.config

@@ -82,9 +82,10 @@ class Model(Module):
         seed: int = 0,
         threads: int | None = None,
         weights: WeightSource | None = None,
+        tiny: bool = False,
     ) -> None:
         self.seed = whole_number("seed", seed, least=0)
-        self.backend, self.backend_reason = choose_backend(backend, threads)
+        self.backend, self.backend_reason = choose_backend(backend, threads, tiny)
         self.dtype = choose_dtype(self.backend, precision)
         self.storage: object = None
         """Stands for the trainer whose flat buffer the parameters now lie in."""
@@ -99,6 +100,11 @@ class Model(Module):
     @property
     def precision(self) -> str:
         return self.dtype.name
+
+    @property
+    def where(self) -> str:
+        """Which backend it runs on, and why."""
+        return f"Backend {self.backend.name} ({self.backend_reason}), {self.precision}: {self.backend.describe()}"
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """A copy of every parameter, by name."""
@@ -125,6 +131,10 @@ class Model(Module):
     def check_batch(self, inputs: Any, targets: Any) -> tuple[np.ndarray, np.ndarray]:
         """The batch as host arrays in the types that `loss` takes, or a ValueError."""
         raise NotImplementedError
+
+    def count(self, targets: np.ndarray) -> tuple[int, int]:
+        """How many losses a checked batch has, and how many of them are real: by default one a row."""
+        return len(targets), len(targets)
 
     def loss(self, run: Pass, inputs: Array, targets: Array, losses: Array) -> None:
         """Write each target's loss to the flat `losses`, and in training start the gradient of their sum."""

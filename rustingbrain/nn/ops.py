@@ -49,10 +49,10 @@ def _check_width(x: Tensor, parameter: Parameter) -> None:
 
 def dense(x: Tensor, weight: Parameter, bias: Parameter | None = None, wide: bool = False) -> Tensor:
     _check_width(x, weight)
-    run, data = x.run, x.data
+    run, data, constant = x.run, x.data, x.constant
 
-    def backward(dy: Array) -> tuple[Array]:
-        dx = run.backend.empty(data.shape, data.dtype)
+    def backward(dy: Array) -> tuple[Array | None]:
+        dx = None if constant else run.backend.empty(data.shape, data.dtype)
         run.backend.dense_backward(dy, data, weight.weight, run.gradient(weight), run.gradient(bias), dx)
         return (dx,)
 
@@ -103,6 +103,14 @@ def joined(parts: list[Tensor], rows: int) -> Tensor:
         return [part.data for part in columns(Tensor(dy, Pass(run.backend, run.dtype)), widths, piece)]
 
     return run.record(backward, parts, whole)[0]
+
+
+def activate(z: Tensor, name: str) -> Tensor:
+    if name == "linear":
+        return z
+    backend, data = z.run.backend, z.data
+    y = backend.activate(data, name)
+    return z.run.record(lambda dy: (backend.activate_backward(dy, data, y, name),), [z], y)[0]
 
 
 def swiglu(gate_up: Tensor, row_scale: Tensor | None = None) -> Tensor:
@@ -156,6 +164,11 @@ def expert_dense(x: Tensor, weight: Parameter, routing: Routing) -> Tensor:
 
 def expert_combine(x: Tensor, weight: Parameter, routing: Routing) -> Tensor:
     return _expert_product(x, weight, routing, x.run.backend.expert_combine, x.run.backend.expert_combine_backward)
+
+
+def row_loss(name: str, x: Tensor, targets: Array, weights: Array | None, losses: Array) -> None:
+    """The last node of a pass, like `vocabulary_loss`."""
+    x.node.gradient = x.run.backend.row_loss(name, x.data, targets, weights, losses)
 
 
 def vocabulary_loss(x: Tensor, head: Parameter, targets: Array, losses: Array) -> None:

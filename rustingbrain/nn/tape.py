@@ -22,7 +22,7 @@ class Node:
     gradient: Array | None = None
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Pass:
     """One run of a model over one micro-batch."""
 
@@ -70,6 +70,8 @@ class Tensor:
     data: Array
     run: Pass
     node: Node = field(default_factory=Node)
+    constant: bool = False
+    """Nobody wants its gradient."""
 
     def __add__(self, other: "Tensor") -> "Tensor":
         if self.data.shape != other.data.shape:

@@ -92,7 +92,7 @@ def run(
     # The clock starts after the first step.
     start = reported = math.inf
     validating, next_validation = 0.0, 1 / N_VALIDATIONS
-    trainer.schedule = lambda step: budget.schedule(step, history.spent)
+    trainer.schedule = lambda _: budget.schedule(step, history.spent)
 
     while history.spent < 1:
         inputs, targets = batches(step)

@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 
 from ..backends import Backend
-from ..backends.operands import IGNORED, Array, Status, wide_dtype
+from ..backends.operands import Array, Status, wide_dtype
 from ..checks import number, whole_number
 from ..nn import Model, Pass
 from .evaluation import total_loss
 from .optimizers import AdamW, Optimizer
 from .schedules import Schedule
 from .storage import FlatStorage
+
+LossFunction = Callable[..., None]
 
 
 class Loss:
@@ -62,6 +64,7 @@ class Trainer:
             shape = self._storage.flat.values.shape
             self._moments = [backend.zeros(shape, self._wide) for _ in range(self.optimizer.n_moments)]
             self._status = backend.zeros((len(Status),), self._wide)
+        self._first_key = int(np.random.SeedSequence(model.seed).generate_state(1)[0])
         self._prepared: tuple[object, Callable[..., None], Array] | None = None
 
     @property
@@ -70,23 +73,40 @@ class Trainer:
         return self.optimizer.lr * (self.schedule(self.steps) if self.schedule else 1.0)
 
     def step(self, inputs: Any, targets: Any) -> Loss:
-        """One update on integer arrays [batch, seq]. A target of -100 is ignored. Reads nothing from the device."""
+        """One update, which reads nothing back from the device.
+
+        A language model takes integer arrays [batch, seq], where a target of -100 is ignored; a Network takes what
+        its `fit` does.
+        """
         inputs, targets = self.model.check_batch(inputs, targets)
-        backend, n_targets = self.model.backend, int(np.count_nonzero(targets != IGNORED))
-        controls = np.array([self.learning_rate, 1 / max(n_targets, 1)], self._wide)
-        dropout_key = np.random.SeedSequence([self.model.seed, self.steps]).generate_state(1).view(np.int32)
+        n_losses, n_targets = self.model.count(targets)
+        backend = self.model.backend
         with backend.active():
-            self._storage.attach()
-            run_step, losses = self._step_for(inputs.shape, targets.size)
-            try:
-                run_step(inputs, targets, controls, dropout_key)
-            except BaseException:
-                self._storage.flat.gradients.fill(0)  # half a gradient must not leak into the next step
-                raise
-            finally:
-                self._storage.mark_updated()
-            self.steps += 1
-            return Loss(backend, losses.sum(), n_targets)
+            return Loss(backend, self.advance(self.model.loss, (inputs, targets), n_losses, n_targets).sum(), n_targets)
+
+    def advance(self, loss: LossFunction, batch: tuple[np.ndarray, ...], n_losses: int, n_targets: int) -> Array:
+        """One update by loss(run, *batch, losses), for a checked batch and an active backend.
+
+        Returns the losses, which the next update overwrites.
+        """
+        storage, settings = self._storage, (loss, self.optimizer, self.clip_norm, self.micro_batch_size)
+        storage.attach()
+        if self._prepared is None or self._prepared[0] != (batch[0].shape, settings):
+            self._prepared = None  # only the latest is kept, since each holds its memory
+            losses = self.model.backend.zeros((n_losses,), self._wide)
+            step = partial(_step, storage, self._moments, self._status, losses, *settings)
+            self._prepared = (batch[0].shape, settings), self.model.backend.repeatable(step), losses
+        controls = np.array((self.learning_rate, 1 / (n_targets or 1)), self._wide)
+        dropout_key = np.array(((self._first_key + self.steps) % 2**31,), np.int32)  # the kernel scrambles it
+        try:
+            self._prepared[1](controls, dropout_key, *batch)
+        except BaseException:
+            storage.flat.gradients.fill(0)  # half a gradient must not leak into the next step
+            raise
+        finally:
+            storage.mark_updated()
+        self.steps += 1
+        return self._prepared[2]
 
     def evaluate(self, inputs: Any, targets: Any) -> float:
         """The mean loss, without dropout and without an update."""
@@ -111,36 +131,29 @@ class Trainer:
     def _read(self, place: Status) -> float:
         return float(self.model.backend.to_numpy(self._status)[place])
 
-    def _step_for(self, shape: tuple[int, ...], n_losses: int) -> tuple[Callable[..., None], Array]:
-        """The step for this batch shape and these settings. Only the latest is kept, since each holds its memory."""
-        settings = self.optimizer, self.clip_norm or math.inf, self.micro_batch_size or shape[0]
-        if self._prepared is None or self._prepared[0] != (shape, settings):
-            self._prepared = None
-            losses = self.model.backend.zeros((n_losses,), self._wide)
-            step = partial(_step, self._storage, self._moments, self._status, losses, *settings)
-            self._prepared = (shape, settings), self.model.backend.repeatable(step), losses
-        return self._prepared[1:]
-
 
 def _step(
     storage: FlatStorage,
     moments: list[Array],
     status: Array,
     losses: Array,
+    loss: LossFunction,
     optimizer: Optimizer,
-    max_norm: float,
-    micro_batch_size: int,
-    inputs: Array,
-    targets: Array,
+    clip_norm: float | None,
+    micro_batch_size: int | None,
     controls: Array,
     dropout_key: Array,
+    *batch: Array,
 ) -> None:
-    """All that the device does in a step. What changes from one step to the next arrives in the last four arrays."""
-    model, rows_each = storage.model, len(losses) // len(inputs)
-    for start in range(0, len(inputs), micro_batch_size):
-        stop = start + micro_batch_size
-        run = Pass(model.backend, model.dtype, storage.gradients, dropout_key, start * rows_each)
-        model.loss(run, inputs[start:stop], targets[start:stop], losses[start * rows_each : stop * rows_each])
+    """All that the device does in a step. What changes from one step to the next arrives from `controls` on."""
+    model, n = storage.model, len(batch[0])
+    size, each = micro_batch_size or n, len(losses) // n
+    for start in range(0, n, size):
+        run = Pass(model.backend, model.dtype, storage.gradients, dropout_key, start * each)
+        if size >= n:
+            loss(run, *batch, losses)
+        else:
+            loss(run, *(array[start : start + size] for array in batch), losses[start * each : (start + size) * each])
         run.backward()
-    model.backend.clip_gradient(storage.flat.gradients, controls, status, max_norm)
+    model.backend.clip_gradient(storage.flat.gradients, controls, status, clip_norm or math.inf)
     optimizer.update(model.backend, storage.flat, moments, controls, status)

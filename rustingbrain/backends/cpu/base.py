@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from ..host import HostBackend
 from ..operands import FLOAT32, Array, DType
-from ..portable import NumpyBackend
 from . import memory
 from .jit import helper
 from .pool import usable_threads
@@ -31,7 +31,7 @@ def task_rows(task: int, size: int, n_rows: int) -> range:
     return range(task * size, min((task + 1) * size, n_rows))
 
 
-class CpuBase(NumpyBackend):
+class CpuBase(HostBackend):
     def __init__(self, threads: int | None = None) -> None:
         self.threads = usable_threads(threads)
 
@@ -45,7 +45,7 @@ class CpuBase(NumpyBackend):
         """Weights are rounded as they are packed."""
 
     def repeatable(self, step: Callable[..., None]) -> Callable[..., None]:
-        return super().repeatable(memory.recycling(step))
+        return memory.recycling(step)
 
     def _scratch(self, *shape: int, dtype: DType = FLOAT32) -> Array:
         return memory.scratch(self.threads, shape, dtype)

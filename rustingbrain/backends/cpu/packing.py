@@ -171,7 +171,7 @@ def pack_stack(threads: int, stack: Array, dtype: DType) -> Array:
     """The matrices of [matrices, depth, columns], one after another."""
     n_matrices, depth, columns = stack.shape
     packed = memory.empty(panels_shape(n_matrices * count_panels(columns), depth, dtype), dtype)
-    offsets, rows = np.arange(0, (n_matrices + 1) * depth, depth, np.int32), stack.reshape(-1, columns)
+    offsets, rows = np.arange(0, (n_matrices + 1) * depth, depth, dtype=np.int32), stack.reshape(-1, columns)
     _pack_segments(threads, count_blocks(offsets, TASK_DEPTH), packed, rows, NO_ROWS, offsets, True)
     return packed
 

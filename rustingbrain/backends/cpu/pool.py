@@ -126,14 +126,17 @@ def _serve(board: Array, thread: int) -> None:
         _fetch_add(at(board, BUSY), -1)
 
 
-_serve = compile_cached(_serve, "serve")
+_compiled_serve = compile_cached(_serve, "serve")
 
 
 class Pool:
     def __init__(self) -> None:
         self._board = np.zeros(BUSY + 16, np.int64)
-        give_way = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
-        self._board[GIVE_WAY] = ctypes.cast(give_way, ctypes.c_void_p).value
+        if sys.platform == "win32":
+            give_way = ctypes.windll.kernel32.SwitchToThread
+        else:
+            give_way = ctypes.CDLL(None).sched_yield
+        self._board[GIVE_WAY] = ctypes.cast(give_way, ctypes.c_void_p).value or 0
         self._turn = threading.Lock()
         self._n_threads = 1
         self._asleep: dict[int, threading.Lock] = {}
@@ -149,14 +152,14 @@ class Pool:
         for thread in [thread for thread in list(self._asleep) if thread < n_threads]:
             self._asleep.pop(thread).release()
         for thread in range(self._n_threads, n_threads):
-            _serve.compile((numba.typeof(self._board), types.int64))
+            _compiled_serve.compile((numba.typeof(self._board), types.int64))
             threading.Thread(target=self._work, args=(thread,), name=f"rustingbrain-{thread}", daemon=True).start()
             self._n_threads = thread + 1
 
     def _work(self, thread: int) -> None:
         bed = threading.Lock()
         while bed.acquire():
-            _serve(self._board, thread)
+            _compiled_serve(self._board, thread)
             self._asleep[thread] = bed
 
     def close(self) -> None:

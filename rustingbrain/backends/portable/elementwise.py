@@ -1,9 +1,10 @@
-"""Addition, SwiGLU and dropout."""
+"""Addition, activations, SwiGLU and dropout."""
 
 import numpy as np
 
 from ..base import Backend
 from ..operands import Array
+from .loss import sigmoid, softmax
 
 DROPOUT_BITS = 24
 
@@ -24,26 +25,56 @@ class ElementwiseKernels(Backend):
     def add(self, a: Array, b: Array) -> Array:
         return (self.widen(a) + self.widen(b)).astype(a.dtype, copy=False)
 
+    def activate(self, z: Array, name: str) -> Array:
+        if name == "linear":
+            return z
+        xp, wide = self.xp, self.widen(z)
+        if name == "relu":
+            y = xp.maximum(wide, 0)
+        elif name == "tanh":
+            y = xp.tanh(wide)
+        elif name == "softmax":
+            y = softmax(xp, wide)[0]
+        else:
+            y = sigmoid(xp, wide) * wide if name == "swish" else sigmoid(xp, wide)
+        return y.astype(z.dtype, copy=False)
+
+    def activate_backward(self, dy: Array, z: Array, y: Array, name: str) -> Array:
+        if name == "linear":
+            return dy
+        dy, y = self.widen(dy), self.widen(y)
+        if name == "relu":
+            dz = dy * (y > 0)
+        elif name == "tanh":
+            dz = dy * (1 - y * y)
+        elif name == "softmax":
+            dz = y * (dy - (dy * y).sum(axis=1, keepdims=True))
+        elif name == "sigmoid":
+            dz = dy * y * (1 - y)
+        else:
+            dz = dy * (y + sigmoid(self.xp, self.widen(z)) * (1 - y))
+        return dz.astype(z.dtype, copy=False)
+
     def swiglu(self, gate_up: Array, row_scale: Array | None = None) -> Array:
-        gate, up, sigmoid = self._gate_up_sigmoid(gate_up)
-        y = gate * sigmoid * up
+        gate, up, opening = self._gate_up_sigmoid(gate_up)
+        y = gate * opening * up
         if row_scale is not None:
             y *= row_scale[:, None]
         return y.astype(gate_up.dtype, copy=False)
 
     def swiglu_backward(self, dy: Array, gate_up: Array, row_scale: Array | None) -> tuple[Array, Array | None]:
-        gate, up, sigmoid = self._gate_up_sigmoid(gate_up)
-        dy, silu, drow_scale = self.widen(dy), gate * sigmoid, None
+        gate, up, opening = self._gate_up_sigmoid(gate_up)
+        dy, silu, drow_scale = self.widen(dy), gate * opening, None
         if row_scale is not None:
             drow_scale = (dy * silu * up).sum(axis=1)
             dy = dy * row_scale[:, None]
-        dgate = dy * up * (sigmoid + silu * (1 - sigmoid))
+        dgate = dy * up * (opening + silu * (1 - opening))
         return self.xp.concatenate([dgate, dy * silu], axis=1).astype(gate_up.dtype, copy=False), drow_scale
 
     def _gate_up_sigmoid(self, gate_up: Array) -> tuple[Array, Array, Array]:
         wide, hidden = self.widen(gate_up), gate_up.shape[1] // 2
         gate = wide[:, :hidden]
-        return gate, wide[:, hidden:], 0.5 + 0.5 * self.xp.tanh(0.5 * gate)  # tanh cannot overflow
+        return gate, wide[:, hidden:], sigmoid(self.xp, gate)
 
     def dropout(self, x: Array, rate: float, key: Array, site: int, first_row: int) -> Array:
         xp = self.xp

@@ -1,9 +1,13 @@
-"""Cross-entropy."""
+"""Losses."""
 
 from typing import Any
 
 from ..base import Backend
 from ..operands import Array
+
+
+def sigmoid(xp: Any, z: Array) -> Array:
+    return 1 / (1 + xp.exp(xp.minimum(-z, 80)))  # exp(80) is finite in float32
 
 
 def softmax(xp: Any, scores: Array) -> tuple[Array, Array]:
@@ -23,3 +27,23 @@ class LossKernels(Backend):
         if gradient:
             probabilities[chosen] -= 1
             logits[...] = xp.where(real[:, None], probabilities, 0)
+
+    def row_loss(self, name: str, x: Array, targets: Array, weights: Array | None, losses: Array) -> Array:
+        xp, wide = self.xp, self.widen(x)
+        if name == "cross_entropy":
+            probabilities, lse = softmax(xp, wide)
+            each, gradient = targets * (lse - wide), probabilities - targets
+        elif name == "binary_cross_entropy":
+            softplus = xp.logaddexp(wide, 0)
+            each, gradient = softplus - wide * targets, xp.exp(wide - softplus) - targets
+        else:
+            error = wide - targets
+            each, gradient = error * error, error + error
+        losses[...] = each.sum(axis=1) if x.shape[1] > 1 else each[:, 0]
+        if name != "cross_entropy" and x.shape[1] > 1:
+            losses /= x.shape[1]
+            gradient /= x.shape[1]
+        if weights is not None:
+            losses *= weights
+            gradient *= weights[:, None]
+        return gradient.astype(x.dtype, copy=False)

@@ -10,12 +10,9 @@ CLIP_EPS = 1e-6
 
 class UpdateKernels(Backend):
     def clip_gradient(self, gradients: Array, controls: Array, status: Array, max_norm: float) -> None:
-        with np.errstate(over="ignore"):
-            self._record_norm((gradients * gradients).sum(), controls, status, max_norm)
-
-    def _record_norm(self, sum_of_squares: Array, controls: Array, status: Array, max_norm: float) -> None:
         xp, scale = self.xp, controls[Control.GRADIENT_SCALE]
-        norm = xp.sqrt(sum_of_squares) * scale
+        with np.errstate(over="ignore"):
+            norm = xp.sqrt((gradients * gradients).sum()) * scale
         good = xp.isfinite(norm)
         status[Status.NORM] = norm
         status[Status.FACTOR] = xp.where(

@@ -1,0 +1,123 @@
+"""What changes when arrays lie in the host's memory: Python can read a number at once, and decide with an `if`."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from .operands import Array, Flat, Weight
+from .portable import NumpyBackend
+from .portable.update import CLIP_EPS
+
+
+class Rule(NamedTuple):
+    """One update as plain numbers, with clipping and bias correction folded in. SGD has no `square`.
+
+    mean = keep_mean * mean + add_mean * gradient
+    square = keep_square * square + add_square * gradient ** 2
+    value -= rate * mean / (sqrt(square) + eps) + shrink * value
+    """
+
+    rate: float
+    shrink: float
+    add_mean: float
+    keep_mean: float
+    add_square: float = 0.0
+    keep_square: float = 0.0
+    eps: float = 0.0
+
+
+class HostBackend(NumpyBackend):
+    @abstractmethod
+    def _sum_of_squares(self, gradients: Array) -> float: ...
+
+    @abstractmethod
+    def _apply(self, flat: Flat, mean: Array | None, square: Array | None, rule: Rule) -> None:
+        """Also zeroes the gradient."""
+
+    def clip_gradient(self, gradients: Array, controls: Array, status: Array, max_norm: float) -> None:
+        (_, scale), (_, _, updates, skipped, in_a_row) = controls.tolist(), status.tolist()
+        norm = math.sqrt(self._sum_of_squares(gradients)) * scale
+        if math.isfinite(norm):
+            status[:] = norm, scale * min(1, max_norm / (norm + CLIP_EPS)), updates + 1, skipped, 0
+        else:
+            status[:] = norm, 0, updates, skipped + 1, in_a_row + 1
+            gradients.fill(0)
+
+    def sgd(
+        self, flat: Flat, velocity: Array | None, controls: Array, status: Array, momentum: float, decay: float
+    ) -> None:
+        (lr, _), (_, factor, _, _, skip) = controls.tolist(), status.tolist()
+        if not skip:
+            self._apply(flat, velocity, None, Rule(lr, lr * decay, factor, momentum))
+
+    def adamw(
+        self,
+        flat: Flat,
+        moments: tuple[Array, Array],
+        controls: Array,
+        status: Array,
+        betas: tuple[float, float],
+        eps: float,
+        decay: float,
+    ) -> None:
+        (lr, _), (_, factor, updates, _, skip), (b1, b2) = controls.tolist(), status.tolist(), betas
+        if not skip:
+            root = math.sqrt(1 - b2**updates)
+            rate = lr * root / (1 - b1**updates)
+            self._apply(
+                flat, *moments, Rule(rate, lr * decay, (1 - b1) * factor, b1, (1 - b2) * factor**2, b2, eps * root)
+            )
+
+
+class TinyBackend(HostBackend):
+    """The CPU backend for a model so small that the number of NumPy calls is all that counts. It compiles nothing."""
+
+    name = "cpu"
+
+    def describe(self) -> str:
+        return f"NumPy {np.__version__} alone, for a tiny model"
+
+    def repeatable(self, step: Callable[..., None]) -> Callable[..., None]:
+        return step
+
+    def dense(self, x: Array, weight: Weight, bias: Array | None = None, wide: bool = False) -> Array:
+        if weight.rounded is not None or bias is None:
+            return super().dense(x, weight, bias, wide)
+        y = x.dot(weight.value.T)
+        y += bias
+        return y
+
+    def dense_backward(
+        self, dy: Array, x: Array, weight: Weight, dweight: Array | None, dbias: Array | None, dx: Array | None
+    ) -> None:
+        if weight.rounded is not None or dweight is None or dbias is None:
+            super().dense_backward(dy, x, weight, dweight, dbias, dx)
+            return
+        dweight += dy.T.dot(x)
+        dbias += np.add.reduce(dy)
+        if dx is not None:
+            dy.dot(weight.value, dx)
+
+    def _sum_of_squares(self, gradients: Array) -> float:
+        return float(gradients.dot(gradients))
+
+    def _apply(self, flat: Flat, mean: Array | None, square: Array | None, rule: Rule) -> None:
+        values, gradient = flat.values, flat.gradients
+        direction = gradient * rule.add_mean
+        if mean is not None:
+            mean *= rule.keep_mean
+            mean += direction
+            direction = mean
+        if square is not None:
+            square *= rule.keep_square
+            square += gradient * rule.add_square * gradient
+            direction = direction / (np.sqrt(square) + rule.eps)
+        if rule.shrink:
+            values[: flat.n_decayed] *= 1 - rule.shrink
+        values -= rule.rate * direction
+        gradient.fill(0)
+        if flat.rounded is not None:
+            flat.rounded[...] = values

@@ -1,0 +1,170 @@
+"""A stack of dense layers."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from .. import nn
+from ..backends import Backend
+from ..backends.operands import ACTIVATIONS, LOSSES, Array, wide_dtype
+from ..checks import number, one_of, whole_number
+from ..nn import Pass, Tensor, ops
+from ..nn.module import WeightSource
+from .arrays import check_inputs, check_targets
+from .config import MOST_LAYERS, MOST_SIZE
+
+TINY_PARAMETERS = 30_000
+"""Up to here the CPU runs a network on NumPy alone, which compiles nothing and is as fast."""
+PREDICT_ROWS = 2048
+
+NATURAL_LOSSES = {"sigmoid": "binary_cross_entropy", "softmax": "cross_entropy"}
+
+
+@dataclass(frozen=True)
+class NetworkConfig:
+    sizes: tuple[int, ...]
+    activations: tuple[str, ...]
+    """One a layer, the output's included."""
+    loss: str
+    dropout: float
+
+    @classmethod
+    def checked(
+        cls, sizes: Sequence[int], activation: str | Sequence[str], output: str, loss: str | None, dropout: float
+    ) -> "NetworkConfig":
+        if np.ndim(sizes) != 1 or not 2 <= len(sizes) <= MOST_LAYERS:
+            raise ValueError(
+                f"sizes must list the inputs, any hidden layers and the outputs, as in [4, 16, 3], not {sizes!r}."
+            )
+        sizes = tuple(whole_number("Each of sizes", size, most=MOST_SIZE) for size in sizes)
+        hidden = [activation] * (len(sizes) - 2) if isinstance(activation, str) else list(activation)
+        if len(hidden) != len(sizes) - 2:
+            raise ValueError(
+                f"activation lists {len(hidden)} names for {len(sizes) - 2} hidden layers; the last layer's is output=."
+            )
+        activations = (
+            *(one_of("activation", name, ACTIVATIONS) for name in hidden),
+            one_of("output", output, ACTIVATIONS),
+        )
+        loss = one_of("loss", loss or NATURAL_LOSSES.get(output, "mse"), LOSSES)
+        if loss != "mse" and output != "linear" and NATURAL_LOSSES.get(output) != loss:
+            natural = next(name for name, its_loss in NATURAL_LOSSES.items() if its_loss == loss)
+            raise ValueError(f"The loss {loss} needs output={natural!r}, or 'linear' for logits, not {output!r}.")
+        if sizes[-1] == 1 and (output == "softmax" or loss == "cross_entropy"):
+            raise ValueError(
+                "A softmax over one output is always 1; for two classes use output='sigmoid', or two outputs."
+            )
+        return cls(sizes, activations, loss, number("dropout", dropout, zero=True, below=1))
+
+    @property
+    def gives_classes(self) -> bool:
+        """Whether targets may be class indices."""
+        return self.loss != "mse" or self.activations[-1] in NATURAL_LOSSES
+
+
+@dataclass(frozen=True)
+class LayerTrace:
+    z: np.ndarray
+    """[rows, units], before the activation."""
+    activation: np.ndarray
+    delta: np.ndarray
+    """The gradient of the mean loss by z."""
+    weight_gradient: np.ndarray
+    bias_gradient: np.ndarray
+
+
+@dataclass(frozen=True)
+class Trace:
+    loss: float
+    layers: list[LayerTrace]
+
+
+def _initial_std(n_in: int, n_out: int, activation: str) -> float:
+    """He's where the activation passes about half of its input, and Glorot's otherwise."""
+    return math.sqrt(2 / n_in if activation in ("relu", "swish") else 2 / (n_in + n_out))
+
+
+class DenseStack(nn.Model):
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        activation: str | Sequence[str] = "relu",
+        output: str = "linear",
+        *,
+        loss: str | None = None,
+        dropout: float = 0.0,
+        backend: str | Backend = "auto",
+        precision: str = "auto",
+        seed: int = 0,
+        threads: int | None = None,
+        weights: WeightSource | None = None,
+    ) -> None:
+        config = self.config = NetworkConfig.checked(sizes, activation, output, loss, dropout)
+        shapes = zip(pairwise(config.sizes), config.activations, strict=True)
+        self.layers = [nn.Dense(*pair, bias=True, std=_initial_std(*pair, name)) for pair, name in shapes]
+        tiny = self.n_parameters <= TINY_PARAMETERS
+        super().__init__(backend, "float32" if precision == "auto" else precision, seed, threads, weights, tiny)
+        self._wide = wide_dtype(self.dtype)
+
+    def check_batch(self, inputs: Any, targets: Any) -> tuple[np.ndarray, np.ndarray]:
+        inputs = check_inputs(inputs, self.config.sizes[0], self._wide)
+        config = self.config
+        return inputs, check_targets(
+            targets, (len(inputs), config.sizes[-1]), config.gives_classes, config.loss, self._wide
+        )
+
+    def loss(self, run: Pass, inputs: Array, targets: Array, losses: Array, weights: Array | None = None) -> None:
+        self._forward(run, inputs, targets, losses, weights)
+
+    def _forward(self, run: Pass, inputs: Array, targets: Array, losses: Array, weights: Array | None) -> list[Tensor]:
+        """Through to the loss. Returns each layer's z."""
+        config, zs = self.config, []
+        x = Tensor(inputs.astype(self.dtype, copy=False), run, constant=True)
+        for layer, name in zip(self.layers, config.activations, strict=True):
+            zs.append(x := layer(x))
+            if layer is not self.layers[-1]:
+                x = ops.dropout(ops.activate(x, name), config.dropout)
+            elif config.loss == "mse":  # the others work from logits, which is stable
+                x = ops.activate(x, name)
+        ops.row_loss(config.loss, x, targets, weights, losses)
+        return zs
+
+    def predict(self, x: Any) -> np.ndarray:
+        """The output layer's values, NumPy [rows, outputs]."""
+        x, backend = check_inputs(x, self.config.sizes[0], self._wide, least_rows=0), self.backend
+        if not 0 < len(x) <= PREDICT_ROWS:
+            parts = [self.predict(x[start : start + PREDICT_ROWS]) for start in range(0, len(x), PREDICT_ROWS)]
+            return np.concatenate([np.empty((0, self.config.sizes[-1]), self._wide), *parts])
+        with backend.active():
+            x = backend.asarray(x, self.dtype)
+            # Straight on the kernels: for one row, tensors would take longer than the arithmetic.
+            for layer, name in zip(self.layers, self.config.activations, strict=True):
+                x = backend.activate(backend.dense(x, layer.weight.weight, layer.bias and layer.bias.value), name)
+            return backend.to_numpy(backend.widen(x))
+
+    def trace(self, x: Any, y: Any) -> Trace:
+        """One forward and backward pass laid open, without dropout and without an update."""
+        x, y = self.check_batch(x, y)
+        backend = self.backend
+        with backend.active():
+            gradients = {
+                parameter: backend.zeros(parameter.shape, self._wide) for parameter in self.parameters().values()
+            }
+            run, losses = Pass(backend, self.dtype, gradients), backend.empty((len(x),), self._wide)
+            zs = self._forward(run, backend.asarray(x), backend.asarray(y), losses, None)
+            run.backward()
+            layers = []
+            for layer, name, z in zip(self.layers, self.config.activations, zs, strict=True):
+                arrays = (
+                    z.data,
+                    backend.activate(z.data, name),
+                    z.node.gradient,
+                    *map(run.gradient, (layer.weight, layer.bias)),
+                )
+                before, after, *sums = (backend.to_numpy(array).astype(self._wide) for array in arrays)
+                layers.append(LayerTrace(before, after, *(total / len(x) for total in sums)))
+            return Trace(float(backend.to_numpy(losses).mean(dtype=np.float64)), layers)

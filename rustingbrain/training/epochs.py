@@ -1,0 +1,114 @@
+"""Runs a Trainer over rows that stay on the device, epoch after epoch."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ..backends.operands import Array
+from ..models.network import DenseStack
+from ..nn import Pass
+from .trainer import Trainer
+
+Rows = tuple[np.ndarray, np.ndarray, np.ndarray | None]
+"""Checked inputs and targets, and weights whose mean is 1."""
+
+VALIDATION_ROWS = 2048
+
+
+@dataclass
+class EpochHistory:
+    """How a Network's `fit` went, or is going."""
+
+    losses: list[float] = field(default_factory=list)
+    """Each epoch's mean training loss, taken while the weights moved."""
+    val_losses: list[float] = field(default_factory=list)
+    first_loss: float = math.nan
+    """Of the first batch, before any update."""
+    best_epoch: int | None = None
+    """Counted from 1: the one with the lowest validation loss."""
+    restored: bool = False
+    """Whether the weights are those of best_epoch."""
+    diverged: bool = False
+    advice: list[str] = field(default_factory=list)
+
+    @property
+    def epochs(self) -> int:
+        return len(self.losses)
+
+
+Callback = Callable[[EpochHistory], object]
+
+
+class Resident:
+    """Rows on the device. A step is sent only row numbers, and weights where they are not all 1."""
+
+    def __init__(self, model: DenseStack, rows: Rows) -> None:
+        backend = model.backend
+        self.model, self.weights = model, rows[2]
+        self.inputs, self.targets = (
+            np.ascontiguousarray(a) if backend.xp is np else backend.asarray(a) for a in rows[:2]
+        )
+
+    def loss(self, run: Pass, rows: Array, *weights_and_losses: Array) -> None:
+        *weights, losses = weights_and_losses
+        self.model.loss(run, self.inputs.take(rows, 0), self.targets.take(rows, 0), losses, *weights)
+
+    def batches(self, order: np.ndarray, size: int) -> list[np.ndarray]:
+        """Row numbers [batches, size] and perhaps weights. The last batch is filled up with rows of weight 0."""
+        rows = np.resize(order, (-(-len(order) // size), size)).astype(np.int32)
+        if self.weights is None and rows.size == len(order):
+            return [rows]
+        weights = np.ones(rows.shape, self.targets.dtype) if self.weights is None else self.weights[rows]
+        weights.ravel()[len(order) :] = 0
+        return [rows, weights]
+
+    def mean_loss(self) -> float:
+        backend, n = self.model.backend, len(self.inputs)
+        losses = backend.empty((n,), self.targets.dtype)
+        for start in range(0, n, VALIDATION_ROWS):
+            some = slice(start, start + VALIDATION_ROWS)
+            self.model.loss(Pass(backend, self.model.dtype), self.inputs[some], self.targets[some], losses[some])
+        return float(np.average(backend.to_numpy(losses).astype(np.float64), weights=self.weights))
+
+
+def run(
+    model: DenseStack,
+    trainer: Trainer,
+    training: Rows,
+    validation: Rows | None,
+    epochs: int,
+    batch_size: int,
+    rng: np.random.Generator | None,
+    patience: int | None,
+    callbacks: Sequence[Callback],
+) -> EpochHistory:
+    """With `patience`, stop after so many epochs without a better validation loss, and restore the best weights."""
+    backend, history, best = model.backend, EpochHistory(), None
+    n, size = len(training[0]), min(batch_size, len(training[0]))
+    with backend.active(), np.errstate(over="ignore", invalid="ignore"):  # divergence is reported below
+        data, held_out = Resident(model, training), validation and Resident(model, validation)
+        loss = data.loss
+        for epoch in range(1, epochs + 1):
+            total, left = backend.zeros((size,), data.targets.dtype), n
+            for batch in zip(*data.batches(rng.permutation(n) if rng else np.arange(n), size), strict=True):
+                total += trainer.advance(loss, batch, size, size if left > size else left)
+                if left == n and epoch == 1:
+                    history.first_loss = float(backend.to_numpy(total).mean())
+                left -= size
+            history.losses.append(float(backend.to_numpy(total).sum(dtype=np.float64)) / n)
+            history.diverged = trainer.skipped_in_a_row > 0 or not math.isfinite(history.losses[-1])
+            if held_out:
+                history.val_losses.append(held_out.mean_loss())
+                if history.val_losses[-1] < (
+                    history.val_losses[history.best_epoch - 1] if history.best_epoch else math.inf
+                ):
+                    history.best_epoch, best = epoch, model.state_dict() if patience else None
+            stops = [callback(history) is True for callback in callbacks]
+            if any(stops) or history.diverged or (patience and epoch - (history.best_epoch or 0) >= patience):
+                break
+    if best is not None:
+        model.load_state_dict(best)
+        history.restored = True
+    return history
