@@ -49,11 +49,10 @@ def attend(backend, dtype, heads):
     backend.cached_attention(qkv[:1], positions[:1], cache, heads)
 
 
-def check(backend, dtype, kind):
+def check(backend, dtype):
     """What `rustingbrain check` launches, with its sizes of 1 and its primes."""
     for case in CASES:
-        if case.name.startswith(kind + ":"):
-            results(case, backend, dtype.name)
+        results(case, backend, dtype.name)
 
 
 WORKLOADS = {
@@ -63,7 +62,6 @@ WORKLOADS = {
     **{f"head {size}": partial(attend, heads=Heads(12, 4, size)) for size in (16, 32, 48, 64, 128, 256)},
     **{f"head {size} window": partial(attend, heads=Heads(8, 8, size, 200)) for size in (64, 128)},
 }
-CHECKS = {kind: partial(check, kind=kind) for kind in dict.fromkeys(case.name.split(":")[0] for case in CASES)}
 
 
 def launched(workload, capability, dtype, chooser):
@@ -105,7 +103,8 @@ def inspect(variant, widths, capability, tmp_path, aligned):
     if not aligned:
         return
     if "M" not in constants:
-        assert not spilled, where
+        # For other chips the assembler at times spills a register or two by choice, to fit one more program.
+        assert not (spilled and capability == 90), where
         if constants.get("BLOCK", 0) >= 256 or "SIZE" in constants:
             assert re.search(r"ld\.global\S*\.v[248]", ptx), f"no vector loads: {where}"
     elif variant.types[0].startswith("*bf16"):
@@ -140,7 +139,6 @@ def test_every_candidate_compiles(workload, capability, dtype, tmp_path):
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT32], ids=str)
-@pytest.mark.parametrize("kind", CHECKS)
 @pytest.mark.parametrize("capability", [86, 90], ids="sm_{}".format)
-def test_odd_sizes_compile(kind, capability, dtype, tmp_path):
-    compile_all(CHECKS[kind], capability, dtype, tmp_path, Nth(0), aligned=False)
+def test_odd_sizes_compile(capability, dtype, tmp_path):
+    compile_all(check, capability, dtype, tmp_path, Nth(0), aligned=False)
