@@ -22,6 +22,8 @@ _HOMES = {
     "DivergedError": "training.loop",
     "TransformerLm": "api.lm",
     "Network": "api.network",
+    "TableModel": "api.table",
+    "fit_table": "api.table_fit",
     "split": "data.split",
     "load": "api.loading",
     "train": "api.training",
@@ -38,6 +40,8 @@ if TYPE_CHECKING:
     from .api.lm import TransformerLm as TransformerLm
     from .api.loading import load as load
     from .api.network import Network as Network
+    from .api.table import TableModel as TableModel
+    from .api.table_fit import fit_table as fit_table
     from .api.training import train as train
     from .backends import Backend as Backend
     from .backends import BackendUnavailableError as BackendUnavailableError

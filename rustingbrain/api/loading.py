@@ -34,7 +34,13 @@ def load(
     with folder.blaming_config(path):
         arguments = network.read_arguments(section)
     with folder.open_weights(path) as read:
-        return Network(**arguments, **options, weights=read)
+        model = Network(**arguments, **options, weights=read)
+    if section.get("table") is None:
+        return model
+    from .table import TableModel
+
+    with folder.blaming_config(path):
+        return TableModel.from_section(model, section["table"])
 
 
 def _language_model(path: Path, fields: dict[str, Any], block: BlockType, options: dict[str, Any]) -> Any:

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from . import bench, machine, models
+from . import bench, machine, models, tables
 from .output import printable
 
 app = typer.Typer(
@@ -17,6 +17,8 @@ app = typer.Typer(
 app.command()(models.train)
 app.command()(models.generate)
 app.command("eval")(models.evaluate)
+app.command()(tables.fit)
+app.command()(tables.predict)
 app.command()(machine.info)
 app.command()(machine.check)
 app.command()(bench.bench)

@@ -1,0 +1,10 @@
+"""From a user's table to arrays for a Network, and from its predictions back to CSV."""
+
+from importlib.util import find_spec
+
+if _missing := [library for library in ("pandas", "pyarrow", "openpyxl") if find_spec(library) is None]:
+    raise ValueError(f'Tables need {", ".join(_missing)}. In the rustingbrain checkout, run: pip install ".[tables]"')
+
+import pandas as pd  # other rooms take it from here, so that the check above comes first
+
+__all__ = ["pd"]
