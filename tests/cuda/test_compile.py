@@ -53,6 +53,8 @@ def check(backend, dtype):
     """What `rustingbrain check` launches, with its sizes of 1 and its primes."""
     for case in CASES:
         results(case, backend, dtype.name)
+        # Nothing runs, so an index that a case reads back is whatever its memory held. Fresh pages hold zeros.
+        backend.xp.get_default_memory_pool().free_all_blocks()
 
 
 WORKLOADS = {
