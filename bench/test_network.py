@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 import warnings
+from functools import partial
 from itertools import pairwise
 from statistics import median
 
@@ -32,24 +33,33 @@ def ours(sizes, x, y, batch_size):
     return lambda: net.fit(x, y, 1, batch_size, rb.Adam(), progress=False), lambda: net.predict(x[:1])
 
 
-def pytorch(sizes, x, y, batch_size):
-    """Eager, with fused Adam and no DataLoader: compiling is slower at these sizes."""
+def pytorch(sizes, x, y, batch_size, compiled=False):
+    """With fused Adam and no DataLoader."""
     layers = [part for pair in pairwise(sizes) for part in (torch.nn.Linear(*pair), torch.nn.ReLU())]
     net, binary = torch.nn.Sequential(*layers[:-1]), sizes[-1] == 1
     optimizer = torch.optim.Adam(net.parameters(), fused=True)
     loss = torch.nn.BCEWithLogitsLoss() if binary else torch.nn.CrossEntropyLoss()
     inputs, targets = torch.from_numpy(x), torch.from_numpy(y[:, None].astype(np.float32) if binary else y)
 
+    def objective(x, y):
+        return loss(net(x), y)
+
+    def probabilities(x):
+        return net(x).sigmoid() if binary else net(x).softmax(1)
+
+    if compiled:
+        torch.compiler.reset()
+        objective, probabilities = (torch.compile(function, dynamic=False) for function in (objective, probabilities))
+
     def epoch():
         for rows in torch.randperm(len(x)).split(batch_size):
             optimizer.zero_grad()
-            loss(net(inputs[rows]), targets[rows]).backward()
+            objective(inputs[rows], targets[rows]).backward()
             optimizer.step()
 
     def predict():
         with torch.inference_mode():
-            logits = net(torch.from_numpy(x[:1]))
-            return (logits.sigmoid() if binary else logits.softmax(1)).numpy()
+            return probabilities(torch.from_numpy(x[:1])).numpy()
 
     return epoch, predict
 
@@ -64,7 +74,12 @@ def test_epoch_and_single_row(benchmark, record, name):
     warnings.simplefilter("ignore")  # scikit-learn has not converged in one epoch
     (sizes, n_rows, batch_size), rng = NETS[name], np.random.default_rng(0)
     x, y = rng.random((n_rows, sizes[0]), np.float32), rng.integers(max(sizes[-1], 2), size=n_rows)
-    builders = {"rustingbrain": ours, "PyTorch": pytorch, "scikit-learn": scikit_learn}
+    builders = {
+        "rustingbrain": ours,
+        "PyTorch": pytorch,
+        "compiled": partial(pytorch, compiled=True),
+        "scikit-learn": scikit_learn,
+    }
     contenders = {label: build(sizes, x, y, batch_size) for label, build in builders.items()}
     times = {label: ([], []) for label in contenders}
 
@@ -77,7 +92,7 @@ def test_epoch_and_single_row(benchmark, record, name):
     benchmark.pedantic(one_round, rounds=7, warmup_rounds=1)
     for i, (title, unit) in enumerate([("Network, ms an epoch", 1e3), ("Network, µs to predict one row", 1e6)]):
         row = {label: unit * median(found[i][1:]) for label, found in times.items()}
-        record(title, net=name, **row, ratio=min(row["PyTorch"], row["scikit-learn"]) / row["rustingbrain"])
+        record(title, net=name, **row, ratio=min(list(row.values())[1:]) / row["rustingbrain"])
 
 
 def test_xor_from_a_cold_start(benchmark, record, tmp_path):

@@ -24,6 +24,8 @@ _HOMES = {
     "Network": "api.network",
     "TableModel": "api.table",
     "fit_table": "api.table_fit",
+    "NetworkClassifier": "api.estimators",
+    "NetworkRegressor": "api.estimators",
     "split": "data.split",
     "load": "api.loading",
     "train": "api.training",
@@ -37,6 +39,8 @@ __all__ = [*_MODULES, *_HOMES]
 if TYPE_CHECKING:
     from . import nn as nn
     from . import plots as plots
+    from .api.estimators import NetworkClassifier as NetworkClassifier
+    from .api.estimators import NetworkRegressor as NetworkRegressor
     from .api.lm import TransformerLm as TransformerLm
     from .api.loading import load as load
     from .api.network import Network as Network

@@ -1,6 +1,9 @@
 import random
+import sys
 
 import pytest
+
+from rustingbrain import cli
 
 WORDS = ["the", "cat", "dog", "sat", "ran", "on", "under", "a", "mat", "tree", "quickly", "and", "then", "slept"]
 
@@ -16,3 +19,19 @@ def corpus(tmp_path, story):
     path = tmp_path / "story.txt"
     path.write_text(story)
     return path
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path):
+    """Runs the command line in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def command(*arguments, code=0):
+        monkeypatch.setattr(sys, "argv", ["rustingbrain", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stopped:
+            cli.main()
+        printed = capsys.readouterr()
+        assert stopped.value.code == code, printed
+        return printed
+
+    return command

@@ -6,28 +6,12 @@ from dataclasses import replace
 import pytest
 
 import rustingbrain as rb
-from rustingbrain import cli
 from rustingbrain.cli.output import printable
 from rustingbrain.diagnostics import kernels, suite
 from rustingbrain.diagnostics.workloads import Workload
 from tests.toys import DENSE, MOE
 
 QUICK = "--steps", 12, "--batch-size", 2, "--seq-len", 32
-
-
-@pytest.fixture
-def run(monkeypatch, capsys, tmp_path):
-    monkeypatch.chdir(tmp_path)
-
-    def command(*arguments, code=0):
-        monkeypatch.setattr(sys, "argv", ["rustingbrain", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stopped:
-            cli.main()
-        printed = capsys.readouterr()
-        assert stopped.value.code == code, printed
-        return printed
-
-    return command
 
 
 def files(folder):

@@ -52,3 +52,9 @@ OPTIONS = {
     "bias, qk norm": (replace(DENSE, qkv_bias=True, qk_norm=True), "rustingbrain"),
 }
 """Configs that use every option, each with the Hugging Face family that expresses it."""
+
+
+def blobs():
+    """150 rows of 5 inputs, in 3 classes that lie well apart."""
+    y = np.arange(150) % 3
+    return (np.random.default_rng(0).normal(0, 0.5, (150, 5)) + 2 * np.eye(3, 5)[y]).astype(np.float32), y

@@ -7,6 +7,7 @@ from ..backends import Backend
 from ..data.text import StrPath
 from ..formats import folder, network
 from ..models.transformer import Block, BlockType
+from ..training.epochs import EpochHistory
 from .network import Network
 
 
@@ -24,17 +25,16 @@ def load(
     A language model that was built with its own `block` needs that again, since no code is stored.
     """
     path = Path(path)
-    fields, options = (
-        folder.read_config(path),
-        dict[str, Any](backend=backend, precision=precision, seed=seed, threads=threads),
-    )
+    fields = folder.read_config(path)
+    options: dict[str, Any] = dict(backend=backend, precision=precision, seed=seed, threads=threads)
     section = fields[folder.SECTION]
     if "network" not in section:
         return _language_model(path, fields, block, options)
     with folder.blaming_config(path):
-        arguments = network.read_arguments(section)
+        arguments, curves = network.read(section)
     with folder.open_weights(path) as read:
         model = Network(**arguments, **options, weights=read)
+    model.history = EpochHistory(**curves) if curves else None
     if section.get("table") is None:
         return model
     from .table import TableModel

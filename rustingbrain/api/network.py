@@ -32,7 +32,15 @@ class Network(DenseStack):
     cross_entropy for softmax, and else mse. `dropout` follows each hidden layer.
     """
 
+    history: EpochHistory | None = None
+    """Of the last `fit`. A loaded network has its losses."""
     _steps_fitted = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Copies and pickles hold weights and settings, and open the backend anew."""
+        options = dict(backend=self.backend.name, precision=self.precision, seed=self.seed)
+        state = dict(history=self.history, _steps_fitted=self._steps_fitted)
+        return _rebuilt, (type(self), self.config.arguments() | options, self.state_dict()), state
 
     def __repr__(self) -> str:
         return f"Network({list(self.config.sizes)}, {self.backend.name}, {self.precision})"
@@ -89,7 +97,7 @@ class Network(DenseStack):
 
             watchers = [report, *callbacks] if progress else callbacks
             history = epoch_loop.run(self, trainer, training, held_out, epochs, batch_size, rng, patience, watchers)
-        self._steps_fitted = trainer.steps
+        self._steps_fitted, self.history = trainer.steps, history
         history.advice = advise(self, history, *training[:2], trainer.optimizer.lr)
         if history.diverged:
             warnings.warn(history.advice[0], RuntimeWarning, stacklevel=2)
@@ -98,7 +106,7 @@ class Network(DenseStack):
                 say(line)
         return history
 
-    def _classes(self, y: np.ndarray) -> np.ndarray | None:
+    def classes_of(self, y: np.ndarray) -> np.ndarray | None:
         """Each row's class, if these checked targets name one each."""
         if not self.config.gives_classes:
             return None
@@ -112,7 +120,7 @@ class Network(DenseStack):
         self, x: Any, y: Any, validation: Any, class_weight: ClassWeight, sample_weight: Any
     ) -> tuple[Rows, Rows | None]:
         x, y = self.check_batch(x, y)
-        classes, weights = self._classes(y), _sample_weights(sample_weight, len(x))
+        classes, weights = self.classes_of(y), checked_weights(sample_weight, len(x))
         if classes is not None and len(y) > 1 and (classes == classes[0]).all() and (y == y[0]).all():
             raise ValueError(f"y has a single class ({classes[0]}); there is nothing to tell apart.")
         parts = [(x, y, weights)]
@@ -129,7 +137,7 @@ class Network(DenseStack):
         return weighted[0], weighted[1] if len(weighted) > 1 else None
 
     def _need_classes(self, y: np.ndarray) -> np.ndarray:
-        if (classes := self._classes(y)) is None:
+        if (classes := self.classes_of(y)) is None:
             raise ValueError("class_weight needs one class a row, and a sigmoid or softmax output.")
         return classes
 
@@ -141,7 +149,7 @@ class Network(DenseStack):
             raise ValueError(
                 f"class_weight must be 'balanced' or a dict whose keys are classes, 0 to {len(totals) - 1}."
             )
-        return _sample_weights([class_weight.get(i, 1) for i in range(len(totals))], len(totals), "class_weight")
+        return checked_weights([class_weight.get(i, 1) for i in range(len(totals))], len(totals), "class_weight")
 
     def _weighted(self, x: np.ndarray, y: np.ndarray, weights: np.ndarray, by_class: np.ndarray | None) -> Rows:
         """Without the rows of weight 0, and with a mean weight of 1."""
@@ -152,19 +160,29 @@ class Network(DenseStack):
             x, y, weights = x[weights > 0], y[weights > 0], weights[weights > 0]
         return x, y, None if np.ptp(weights) == 0 else (weights / weights.mean()).astype(y.dtype)
 
+    def predict_classes(self, x: Any) -> np.ndarray:
+        """The likeliest class index of each row."""
+        return self._chosen(self.predict(x))
+
+    def _chosen(self, outputs: np.ndarray) -> np.ndarray:
+        return self._yes(outputs[:, 0]).astype(int) if outputs.shape[1] == 1 else outputs.argmax(axis=1)
+
+    def _yes(self, outputs: np.ndarray) -> np.ndarray:
+        return outputs > (0 if self.config.activations[-1] == "linear" else 0.5)
+
+    def mean_loss(self, x: np.ndarray, y: np.ndarray) -> float:
+        """Of a checked batch."""
+        with self.backend.active():
+            return epoch_loop.Resident(self, (x, y, None)).mean_loss()
+
     def evaluate(self, x: Any, y: Any) -> dict[str, Any]:
         """The loss, with accuracy, precision, recall, f1 and confusion_matrix for classes, or else mae, rmse and r2."""
         x, y = self.check_batch(x, y)
-        outputs, classes, config = self.predict(x), self._classes(y), self.config
-        with self.backend.active():
-            report = {"loss": epoch_loop.Resident(self, (x, y, None)).mean_loss()}
-        yes = outputs > (0 if config.activations[-1] == "linear" else 0.5)
+        report, outputs, classes = {"loss": self.mean_loss(x, y)}, self.predict(x), self.classes_of(y)
         if classes is not None:
-            binary = y.shape[1] == 1
-            predicted = yes[:, 0].astype(int) if binary else outputs.argmax(axis=1)
-            return report | metrics.classification(classes, predicted, max(y.shape[1], 2), binary)
-        if config.gives_classes and np.isin(y, (0, 1)).all():
-            return report | metrics.multilabel(y == 1, yes)
+            return report | metrics.classification(classes, self._chosen(outputs), max(y.shape[1], 2), y.shape[1] == 1)
+        if self.config.gives_classes and np.isin(y, (0, 1)).all():
+            return report | metrics.multilabel(y == 1, self._yes(outputs))
         return report | metrics.regression(y, outputs)
 
     def save(self, path: StrPath, *, overwrite: bool = False) -> None:
@@ -172,10 +190,16 @@ class Network(DenseStack):
         network_format.save(Path(path), self, overwrite)
 
 
-def _sample_weights(weights: Any, n: int, name: str = "sample_weight") -> np.ndarray:
+def _rebuilt(kind: type[Network], arguments: dict[str, Any], weights: dict[str, np.ndarray]) -> Network:
+    return kind(**arguments, weights=lambda name, _: weights[name])
+
+
+def checked_weights(weights: Any, n: int, name: str = "sample_weight") -> np.ndarray:
     if weights is None:
         return np.ones(n)
     weights = finite_numbers(name, weights, np.dtype(np.float64))
-    if weights.shape not in ((n,), (n, 1)) or (weights < 0).any():
+    if weights.shape != (n,) or (weights < 0).any():
         raise ValueError(f"{name} must be {n} numbers, none of them negative; its shape is {weights.shape}.")
-    return weights.ravel()
+    if not weights.any():
+        raise ValueError(f"All of {name} is zero.")
+    return weights

@@ -15,6 +15,8 @@ import numpy as np
 
 from .operands import FLOAT32, Array, DType, Flat, Heads, RouterLoss, Routing, Weight, wide_dtype
 
+_ALWAYS_ACTIVE = nullcontext()
+
 
 class BackendUnavailableError(RuntimeError):
     """A GPU backend cannot run on this machine. The message says why, and what to install."""
@@ -55,6 +57,14 @@ class Backend(ABC):
     def to_numpy(self, array: Array) -> np.ndarray:
         """A copy on the host, in the same type. Waits for the device."""
 
+    def borrow(self, host: np.ndarray, dtype: Any = None) -> Array:
+        """`asarray` for an array that nobody will write, so it need not be a copy."""
+        return self.asarray(host, dtype)
+
+    def hand_over(self, array: Array) -> np.ndarray:
+        """A wide `to_numpy` for an array that the caller is done with, so it need not be a copy."""
+        return self.to_numpy(self.widen(array))
+
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
         return self.xp.empty(shape, dtype)
 
@@ -67,7 +77,7 @@ class Backend(ABC):
 
     def active(self) -> AbstractContextManager[Any]:
         """Kernels and `xp` code run inside this, which selects the device. It nests."""
-        return nullcontext()
+        return _ALWAYS_ACTIVE
 
     def synchronize(self) -> None:  # noqa: B027 (a device that computes as it is called has nothing to wait for)
         """Wait for all work sent so far."""

@@ -3,13 +3,16 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .operands import Array, Flat, Weight
+from .operands import FLOAT32, Array, Flat, Weight
 from .portable import NumpyBackend
 from .portable.update import CLIP_EPS
+
+_ZERO, _ONE, _LARGE = (np.array(value, np.float32) for value in (0, 1, 80))
+"""NumPy takes longer over a Python number than over an array."""
 
 
 class Rule(NamedTuple):
@@ -36,6 +39,44 @@ class HostBackend(NumpyBackend):
     @abstractmethod
     def _apply(self, flat: Flat, mean: Array | None, square: Array | None, rule: Rule) -> None:
         """Also zeroes the gradient."""
+
+    def borrow(self, host: np.ndarray, dtype: Any = None) -> Array:
+        return np.ascontiguousarray(host, dtype)
+
+    def hand_over(self, array: Array) -> np.ndarray:
+        return array if array.dtype is FLOAT32 else self.widen(array)
+
+    # On small arrays the calls to NumPy cost more than the arithmetic. These make as few as they can.
+
+    def dense(self, x: Array, weight: Weight, bias: Array | None = None, wide: bool = False) -> Array:
+        if weight.rounded is not None:
+            return super().dense(x, weight, bias, wide)
+        y = x.dot(weight.value.T)
+        if bias is not None:
+            y += bias[None]  # as a row, which for a single one spares the broadcast
+        return y
+
+    def dense_backward(
+        self, dy: Array, x: Array, weight: Weight, dweight: Array | None, dbias: Array | None, dx: Array | None
+    ) -> None:
+        if weight.rounded is not None:
+            super().dense_backward(dy, x, weight, dweight, dbias, dx)
+            return
+        if dweight is not None:
+            dweight += dy.T.dot(x)
+        if dbias is not None:
+            dbias += np.add.reduce(dy)
+        if dx is not None:
+            dy.dot(weight.value, dx)
+
+    def activate(self, z: Array, name: str) -> Array:
+        if z.dtype is FLOAT32:
+            if name == "relu":
+                return np.maximum(z, _ZERO)
+            if name == "sigmoid":
+                e = np.exp(np.minimum(z, _LARGE))
+                return e / (e + _ONE)
+        return super().activate(z, name)
 
     def clip_gradient(self, gradients: Array, controls: Array, status: Array, max_norm: float) -> None:
         (_, scale), (_, _, updates, skipped, in_a_row) = controls.tolist(), status.tolist()
@@ -82,24 +123,6 @@ class TinyBackend(HostBackend):
 
     def repeatable(self, step: Callable[..., None]) -> Callable[..., None]:
         return step
-
-    def dense(self, x: Array, weight: Weight, bias: Array | None = None, wide: bool = False) -> Array:
-        if weight.rounded is not None or bias is None:
-            return super().dense(x, weight, bias, wide)
-        y = x.dot(weight.value.T)
-        y += bias
-        return y
-
-    def dense_backward(
-        self, dy: Array, x: Array, weight: Weight, dweight: Array | None, dbias: Array | None, dx: Array | None
-    ) -> None:
-        if weight.rounded is not None or dweight is None or dbias is None:
-            super().dense_backward(dy, x, weight, dweight, dbias, dx)
-            return
-        dweight += dy.T.dot(x)
-        dbias += np.add.reduce(dy)
-        if dx is not None:
-            dy.dot(weight.value, dx)
 
     def _sum_of_squares(self, gradients: Array) -> float:
         return float(gradients.dot(gradients))

@@ -4,11 +4,11 @@ import sys
 
 import typer
 
-from . import bench, machine, models, tables
+from . import bench, machine, models, plot, tables
 from .output import printable
 
 app = typer.Typer(
-    help="Train and run transformer language models on a CPU or an NVIDIA GPU.",
+    help="Train and run dense networks and transformer language models on a CPU or an NVIDIA GPU.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -19,6 +19,7 @@ app.command()(models.generate)
 app.command("eval")(models.evaluate)
 app.command()(tables.fit)
 app.command()(tables.predict)
+app.command()(plot.plot)
 app.command()(machine.info)
 app.command()(machine.check)
 app.command()(bench.bench)

@@ -190,6 +190,7 @@ CASES = [
         dict(rows=1, n_in=1, n_out=1),
         dict(rows=1, n_in=131, n_out=197, bias=True),
         dict(rows=3, n_in=64, n_out=70),
+        dict(rows=3, n_in=307, n_out=311, bias=True),
         dict(rows=67, n_in=37, n_out=5, wide=True),
         dict(rows=128, n_in=64, n_out=192),
         dict(rows=211, n_in=130, n_out=101, bias=True),

@@ -1,5 +1,6 @@
 """A Network's folder. One fitted to a table has the table's preprocessing in the same config.json."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -7,15 +8,19 @@ from ..models.network import DenseStack, NetworkConfig
 from .folder import write
 from .huggingface import OWN_TYPE
 
+CURVES = ("losses", "val_losses")
+
 
 def save(folder: Path, model: DenseStack, overwrite: bool, table: dict[str, Any] | None = None) -> None:
-    config = model.config
-    *hidden, output = config.activations
-    arguments = dict(sizes=config.sizes, activation=hidden, output=output, loss=config.loss, dropout=config.dropout)
-    write(folder, {"model_type": OWN_TYPE}, {"network": arguments, "table": table}, model.state_dict(), overwrite)
+    history = getattr(model, "history", None)
+    # JSON has no NaN or infinity.
+    curves = history and {name: [x if math.isfinite(x) else None for x in getattr(history, name)] for name in CURVES}
+    section = {"network": model.config.arguments(), "history": curves, "table": table}
+    write(folder, {"model_type": OWN_TYPE}, section, model.state_dict(), overwrite)
 
 
-def read_arguments(section: dict[str, Any]) -> dict[str, Any]:
-    """What to build the Network with."""
-    NetworkConfig.checked(**section["network"])
-    return dict(section["network"])
+def read(section: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    """What to build the Network with, and its loss curves if it has been fitted."""
+    stored = section["history"]
+    curves = stored and {name: [math.nan if x is None else float(x) for x in stored[name]] for name in CURVES}
+    return NetworkConfig.checked(**section["network"]).arguments(), curves

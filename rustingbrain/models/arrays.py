@@ -17,8 +17,8 @@ def finite_numbers(name: str, values: Any, dtype: DType) -> np.ndarray:
                 values = np.asarray(values, dtype)
         except (TypeError, ValueError) as error:
             raise ValueError(f"{name} must be an array of numbers ({error}). For a table, use rb.fit_table.") from None
-    # One product is the quickest look at a few numbers, and two extremes at many.
-    if not math.isfinite(np.vdot(values, values) if values.size < 4096 else float(values.max()) - float(values.min())):
+    # A sum is finite only if all its terms are. On many numbers BLAS would wake its threads, which fight with ours.
+    if not math.isfinite(np.vdot(values, values) if values.size < 4096 else np.einsum("i->", values.ravel("K"))):
         for place in np.argwhere(~np.isfinite(values))[:1].tolist():
             what = "NaN" if np.isnan(values[tuple(place)]) else f"infinite, or too large for {dtype}"
             raise ValueError(f"{name}{place} is {what}; every value must be finite.")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -60,6 +61,11 @@ class NetworkConfig:
             )
         return cls(sizes, activations, loss, number("dropout", dropout, zero=True, below=1))
 
+    def arguments(self) -> dict[str, Any]:
+        """What `checked`, or a Network, would take to arrive at this."""
+        *hidden, output = self.activations
+        return dict(sizes=self.sizes, activation=hidden, output=output, loss=self.loss, dropout=self.dropout)
+
     @property
     def gives_classes(self) -> bool:
         """Whether targets may be class indices."""
@@ -81,6 +87,10 @@ class LayerTrace:
 class Trace:
     loss: float
     layers: list[LayerTrace]
+
+
+def is_tiny(sizes: Sequence[int]) -> bool:
+    return sum((n_in + 1) * n_out for n_in, n_out in pairwise(sizes)) <= TINY_PARAMETERS
 
 
 def _initial_std(n_in: int, n_out: int, activation: str) -> float:
@@ -106,7 +116,7 @@ class DenseStack(nn.Model):
         config = self.config = NetworkConfig.checked(sizes, activation, output, loss, dropout)
         shapes = zip(pairwise(config.sizes), config.activations, strict=True)
         self.layers = [nn.Dense(*pair, bias=True, std=_initial_std(*pair, name)) for pair, name in shapes]
-        tiny = self.n_parameters <= TINY_PARAMETERS
+        tiny = is_tiny(config.sizes)
         super().__init__(backend, "float32" if precision == "auto" else precision, seed, threads, weights, tiny)
         self._wide = wide_dtype(self.dtype)
 
@@ -135,16 +145,22 @@ class DenseStack(nn.Model):
 
     def predict(self, x: Any) -> np.ndarray:
         """The output layer's values, NumPy [rows, outputs]."""
-        x, backend = check_inputs(x, self.config.sizes[0], self._wide, least_rows=0), self.backend
+        x, backend = check_inputs(x, self.config.sizes[0], self._wide, 0), self.backend
         if not 0 < len(x) <= PREDICT_ROWS:
             parts = [self.predict(x[start : start + PREDICT_ROWS]) for start in range(0, len(x), PREDICT_ROWS)]
             return np.concatenate([np.empty((0, self.config.sizes[-1]), self._wide), *parts])
         with backend.active():
-            x = backend.asarray(x, self.dtype)
+            x = backend.borrow(x, self.dtype)
             # Straight on the kernels: for one row, tensors would take longer than the arithmetic.
-            for layer, name in zip(self.layers, self.config.activations, strict=True):
-                x = backend.activate(backend.dense(x, layer.weight.weight, layer.bias and layer.bias.value), name)
-            return backend.to_numpy(backend.widen(x))
+            for weight, bias, name in self._kernel_calls:
+                x = backend.activate(backend.dense(x, weight.weight, bias.weight.value), name)
+            return backend.hand_over(x)
+
+    @cached_property
+    def _kernel_calls(self) -> list[tuple[Any, Any, str]]:
+        return [
+            (layer.weight, layer.bias, name) for layer, name in zip(self.layers, self.config.activations, strict=True)
+        ]
 
     def trace(self, x: Any, y: Any) -> Trace:
         """One forward and backward pass laid open, without dropout and without an update."""

@@ -116,7 +116,7 @@ class Transformer(nn.Model):
         with self.backend.active():
             on_device = self.backend.asarray(ids)
             hidden = self.hidden(Pass(self.backend, self.dtype), on_device.ravel(), self.positions(on_device))
-            logits = self.backend.to_numpy(ops.dense(hidden, self.head.weight, wide=True).data)
+            logits = self.backend.hand_over(ops.dense(hidden, self.head.weight, wide=True).data)
         return logits.reshape(*ids.shape, -1)
 
     def check_batch(self, inputs: Any, targets: Any) -> tuple[np.ndarray, np.ndarray]:

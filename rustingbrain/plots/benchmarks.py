@@ -3,15 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+from .canvas import new_figure
+
 
 def benchmarks(comparison: Mapping[str, Mapping[str, float]]) -> Any:
     """A Matplotlib figure of what `rb.compare_benchmarks` returns, with each workload's fastest bar at full length."""
-    try:
-        from matplotlib.figure import Figure
-    except ImportError:
-        raise ValueError('Charts need Matplotlib: run pip install ".[plots]" in the checkout.') from None
     labels = list(dict.fromkeys(label for speeds in comparison.values() for label in speeds))
-    figure = Figure((8, 1.2 + 0.2 * (len(labels) + sum(len(s) + 1 for s in comparison.values()))), layout="constrained")
+    figure = new_figure(8, 1.2 + 0.2 * (len(labels) + sum(len(speeds) + 1 for speeds in comparison.values())))
     axes, place, middles, keys = figure.subplots(), 0, [], {}
     for speeds in comparison.values():
         middles.append(place + (len(speeds) - 1) / 2)

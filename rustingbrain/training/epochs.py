@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..backends.operands import Array
+from ..backends.operands import Array, Weight
 from ..models.network import DenseStack
 from ..nn import Pass
 from .trainer import Trainer
@@ -45,15 +45,15 @@ class Resident:
     """Rows on the device. A step is sent only row numbers, and weights where they are not all 1."""
 
     def __init__(self, model: DenseStack, rows: Rows) -> None:
-        backend = model.backend
         self.model, self.weights = model, rows[2]
-        self.inputs, self.targets = (
-            np.ascontiguousarray(a) if backend.xp is np else backend.asarray(a) for a in rows[:2]
-        )
+        self.inputs, self.targets = map(model.backend.borrow, rows[:2])
+        self._table = Weight(self.inputs)  # gathering rows is what an embedding does
 
     def loss(self, run: Pass, rows: Array, *weights_and_losses: Array) -> None:
         *weights, losses = weights_and_losses
-        self.model.loss(run, self.inputs.take(rows, 0), self.targets.take(rows, 0), losses, *weights)
+        self.model.loss(
+            run, run.backend.embedding(rows, self._table, run.dtype), self.targets.take(rows, 0), losses, *weights
+        )
 
     def batches(self, order: np.ndarray, size: int) -> list[np.ndarray]:
         """Row numbers [batches, size] and perhaps weights. The last batch is filled up with rows of weight 0."""

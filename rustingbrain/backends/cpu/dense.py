@@ -10,6 +10,8 @@ from .simd import at, load, splat, store, sum_lanes
 from .target import LANES
 from .weights import packed_weight
 
+BLAS_PRODUCTS = 1 << 18
+"""Up to so many multiplications, BLAS is done before a launch would be, and keeps to the calling thread."""
 DOT_ROWS = 4
 """Up to here, float32 rows are multiplied by the weights as they lie, as fast as memory delivers them."""
 
@@ -55,8 +57,14 @@ def _scatter(task: int, thread: int, n_tasks: int, dy: Array, ids: Array, dtable
                 store(row, j, n, load(row, j, n) + load(at(dy, i), j, n))
 
 
+def _suits_blas(x: Array, weight: Weight) -> bool:
+    return x.itemsize == 4 and len(x) * weight.value.size <= BLAS_PRODUCTS
+
+
 class DenseKernels(CpuBase):
     def dense(self, x: Array, weight: Weight, bias: Array | None = None, wide: bool = False) -> Array:
+        if _suits_blas(x, weight):
+            return super().dense(x, weight, bias, wide)
         y = self.empty((len(x), len(weight.value)), FLOAT32 if wide else x.dtype)
         if len(x) <= DOT_ROWS and x.dtype == FLOAT32:
             self._by_rows(_dot_products, weight.value, x, or_nothing(bias), y)
@@ -67,13 +75,16 @@ class DenseKernels(CpuBase):
     def dense_backward(
         self, dy: Array, x: Array, weight: Weight, dweight: Array | None, dbias: Array | None, dx: Array | None
     ) -> None:
+        if _suits_blas(x, weight):
+            super().dense_backward(dy, x, weight, dweight, dbias, dx)
+            return
         offsets = np.array([0, len(x)], np.int32)
         if dweight is not None:
             add_weight_gradient(self.threads, dweight, dy, x, offsets)
         if dbias is not None:
             sums = self.empty((self._row_tasks(dy)[0], len(dbias)), FLOAT32)
             self._by_rows(_add_rows, dy, sums)
-            dbias += sums.sum(axis=0)
+            dbias += np.add.reduce(sums)
         if dx is not None:
             product(self.threads, dx, dy, packed_weight(self.threads, weight, x, forward=False), offsets)
 

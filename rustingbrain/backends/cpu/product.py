@@ -51,9 +51,12 @@ def _product(
     sums: Array,
 ) -> None:
     height, n_groups, size = cut
-    block, group = divmod(task, n_groups)
-    segment, top, bottom = find_block(offsets, block, height)
     depth, width, words = x.shape[1], out.shape[1], packed.shape[1]
+    block, group = divmod(task, n_groups)
+    if len(offsets) == 2 and depth * width > len(out) * (depth + width):
+        # A thread's tasks are consecutive. Where weights outweigh activations, it keeps to its own panels, not rows.
+        group, block = divmod(task, (len(out) + height - 1) // height)
+    segment, top, bottom = find_block(offsets, block, height)
     if copies.size:
         for i in range(top, bottom):
             source, copy = at(x, rows[i] if rows.size else i), at(copies, thread, i - top)

@@ -25,7 +25,7 @@ class DenseKernels(Backend):
             dx[...] = self.matmul(dy, weight.operand)
 
     def embedding(self, ids: Array, table: Weight, dtype: DType) -> Array:
-        return table.operand[ids].astype(dtype, copy=False)
+        return table.operand.take(ids, 0).astype(dtype, copy=False)
 
     def embedding_backward(self, dy: Array, ids: Array, dtable: Array) -> None:
         self.xp.add.at(dtable, ids, self.widen(dy))
