@@ -99,6 +99,7 @@ class DeviceArray(np.lib.mixins.NDArrayOperatorsMixin):
     ndim, shape, size, strides = map(_attribute, ["ndim", "shape", "size", "strides"])
     astype, copy, ravel, reshape, view = map(_method, ["astype", "copy", "ravel", "reshape", "view"])
     swapaxes, transpose, argmax, argsort = map(_method, ["swapaxes", "transpose", "argmax", "argsort"])
+    take, clip, cumsum, squeeze = map(_method, ["take", "clip", "cumsum", "squeeze"])
     max, mean, min, sum, any, all = map(_method, ["max", "mean", "min", "sum", "any", "all"])
     __bool__, __float__, __int__, item, tolist = map(_host_read, [bool, float, int, np.ndarray.item, np.ndarray.tolist])
     T = property(lambda self: self.transpose())
