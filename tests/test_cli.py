@@ -106,7 +106,9 @@ def test_check_passes_and_notices_a_wrong_kernel(run, monkeypatch):
 
 def test_bench_and_its_comparison(run, monkeypatch, tmp_path):
     toys = {"tiny": Workload(DENSE, 2, 20), "moe": Workload(MOE, 2, 20)}
-    monkeypatch.setattr(suite, "SUITE", replace(suite.SUITE, training=toys, generation=toys, round_seconds=0.001))
+    monkeypatch.setattr(
+        suite, "SUITE", replace(suite.SUITE, training=toys, generation=toys, network=(9, 4, 3), round_seconds=0.001)
+    )
     monkeypatch.setattr(kernels, "COPY_BYTES", 1 << 20)
     text = run("bench", "--json").out
     results = {(result["backend"], result["precision"]): result for result in json.loads(text)["results"]}

@@ -3,16 +3,23 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .operands import FLOAT32, Array, Flat, Weight
+from .operands import FLOAT32, Array, DType, Flat, Weight
 from .portable import NumpyBackend
 from .portable.update import CLIP_EPS
 
 _ZERO, _ONE, _LARGE = (np.array(value, np.float32) for value in (0, 1, 80))
 """NumPy takes longer over a Python number than over an array."""
+
+
+@lru_cache(maxsize=4)
+def _ones(n: int, dtype: DType) -> Array:
+    """A product with these sums a matrix's rows in a third of the time that `sum` takes."""
+    return np.ones(n, dtype)
 
 
 class Rule(NamedTuple):
@@ -65,7 +72,7 @@ class HostBackend(NumpyBackend):
         if dweight is not None:
             dweight += dy.T.dot(x)
         if dbias is not None:
-            dbias += np.add.reduce(dy)
+            dbias += _ones(len(dy), dy.dtype).dot(dy)
         if dx is not None:
             dy.dot(weight.value, dx)
 
@@ -77,6 +84,13 @@ class HostBackend(NumpyBackend):
                 e = np.exp(np.minimum(z, _LARGE))
                 return e / (e + _ONE)
         return super().activate(z, name)
+
+    def activate_backward(self, dy: Array, z: Array, y: Array, name: str) -> Array:
+        if name == "relu" and z.dtype is FLOAT32:
+            dz = (y > _ZERO).astype(FLOAT32)
+            dz *= dy
+            return dz
+        return super().activate_backward(dy, z, y, name)
 
     def clip_gradient(self, gradients: Array, controls: Array, status: Array, max_norm: float) -> None:
         (_, scale), (_, _, updates, skipped, in_a_row) = controls.tolist(), status.tolist()

@@ -15,7 +15,7 @@ from .output import print_json, print_text
 BAR_WIDTH = 24
 FORMULAS = """\
 Share of the ceiling, training: tokens/s x (6 x active weights + 6 x layers x seq x attention width) / product FLOP/s.
-Generation: tokens/s x bytes of active weights / copy bytes/s.
+Fitting a Network: likewise, with rows for tokens. Generation: tokens/s x bytes of active weights / copy bytes/s.
 A kernel's floor is the longer of its FLOP at the product ceiling and its bytes at the copy ceiling."""
 
 

@@ -6,12 +6,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from itertools import pairwise
 from statistics import median
 from typing import Any
 
 import numpy as np
 
 from ..api.lm import TransformerLm
+from ..api.network import Network
 from ..backends import NAMES, Backend, BackendUnavailableError, choose_dtype, get_backend
 from ..inference.generation import generate
 from ..inference.sampling import Sampling
@@ -25,6 +27,8 @@ ROUNDS = 3
 
 @dataclass(frozen=True)
 class Suite:
+    """The portable backends run only the first workload of each kind."""
+
     version: int
     """Raise it with any change to what is timed."""
     training: dict[str, Workload]
@@ -32,8 +36,8 @@ class Suite:
     """Too slow to wait for on a CPU."""
     generation: dict[str, Workload]
     """A batch of prompts of 16 tokens, each continued to seq_len."""
-    portable: str
-    """The one workload of each kind that the portable backends run."""
+    network: tuple[int, ...]
+    """The sizes of a Network to fit, whose rows count as tokens."""
     profiled: tuple[str, ...]
     round_seconds: float
 
@@ -43,11 +47,12 @@ SUITE = Suite(
     training=SHAPES,
     gpu_training={"base-8x1024": Workload(SHAPES["base"].config, 8, 1024)},
     generation={name: Workload(SHAPES[name].config, 1, 80) for name in ("tiny", "base")},
-    portable="tiny",
+    network=(784, 256, 128, 10),
     profiled=("moe", "base-8x1024"),
     round_seconds=0.5,
 )
 PROMPT_TOKENS = 16
+NETWORK_BATCH, NETWORK_BATCHES = 128, 200
 
 
 def bench(
@@ -88,27 +93,39 @@ def _measure(
     bandwidth = kernels.copy_ceiling(backend, SUITE.round_seconds)
     datasheet, rows = backend.datasheet_flops(dtype), []
 
-    training = SUITE.training | ({} if backend.xp is np else SUITE.gpu_training)
-    for task, workloads in (("train", training), ("generate", SUITE.generation)):
-        for name in [SUITE.portable] if portable else workloads:
+    def train(name: str, workload: Workload) -> dict[str, Any]:
+        row = _train(opened, precision, workload)
+        if profile or portable or name in SUITE.profiled:
+            times = kernels.profile(opened(), precision, workload, flops, bandwidth, SUITE.round_seconds / 10)
+            row["kernels"] = [asdict(entry) for entry in times]
+        return row | of_peak(row, workload.flops_per_token)
+
+    def fit(_: str, sizes: tuple[int, ...]) -> dict[str, Any]:
+        row, products = _fit(opened, precision, sizes), [a * b for a, b in pairwise(sizes)]
+        return row | of_peak(row, 6 * sum(products) - 2 * products[0])  # the inputs get no gradient
+
+    def of_peak(row: dict[str, Any], flop_each: int) -> dict[str, Any]:
+        achieved = row["tokens_per_second"] * flop_each
+        return {"share_of_ceiling": achieved / flops, "share_of_datasheet": datasheet and achieved / datasheet}
+
+    def continue_prompts(_: str, workload: Workload) -> dict[str, Any]:
+        row = _generate(opened, precision, workload)
+        return row | {
+            "share_of_ceiling": row["tokens_per_second"] * workload.active_weights * dtype.itemsize / bandwidth
+        }
+
+    tasks: list[tuple[str, Callable[..., dict[str, Any]], dict[str, Any]]] = [
+        ("train", train, SUITE.training | ({} if backend.xp is np else SUITE.gpu_training)),
+        ("generate", continue_prompts, SUITE.generation),
+        ("fit", fit, {"-".join(map(str, SUITE.network)): SUITE.network}),
+    ]
+    for task, measure, workloads in tasks:
+        for name in list(workloads)[: 1 if portable else None]:
             report(f"{backend.name} {precision}: {task} {name}")
-            workload, row = workloads[name], dict[str, Any](task=task, workload=name)
             try:
-                row |= (_train if task == "train" else _generate)(opened, precision, workload)
-                speed = row["tokens_per_second"]
-                if task == "generate":
-                    row["share_of_ceiling"] = speed * workload.active_weights * dtype.itemsize / bandwidth
-                else:
-                    row["share_of_ceiling"] = speed * workload.flops_per_token / flops
-                    row["share_of_datasheet"] = datasheet and speed * workload.flops_per_token / datasheet
-                    if profile or portable or name in SUITE.profiled:
-                        times = kernels.profile(
-                            opened(), precision, workload, flops, bandwidth, SUITE.round_seconds / 10
-                        )
-                        row["kernels"] = [asdict(entry) for entry in times]
+                rows.append({"task": task, "workload": name} | measure(name, workloads[name]))
             except MemoryError as error:
-                row["error"] = str(error) or "out of memory"
-            rows.append(row)
+                rows.append({"task": task, "workload": name, "error": str(error) or "out of memory"})
     return {
         "backend": backend.name,
         "precision": precision,
@@ -147,6 +164,21 @@ def _generate(opened: Callable[[], Backend], precision: str, workload: Workload)
     prepare(opened(), replace(workload.config, n_layers=1))
     call, peak = _with_peak(opened, prepare)
     return _row(len(prompts) * n_new, time_calls(call, lambda _: None, SUITE.round_seconds, ROUNDS), peak)
+
+
+def _fit(opened: Callable[[], Backend], precision: str, sizes: tuple[int, ...]) -> dict[str, Any]:
+    rng, n_rows = np.random.default_rng(0), NETWORK_BATCH * NETWORK_BATCHES
+    x, y = rng.random((n_rows, sizes[0]), np.float32), rng.integers(sizes[-1], size=n_rows)
+
+    def prepare(backend: Backend) -> Callable[[], Any]:
+        net = Network(sizes, output="softmax", backend=backend, precision=precision)
+        call = partial(net.fit, x, y, 1, NETWORK_BATCH, progress=False)
+        call()
+        return call
+
+    prepare(opened())
+    call, peak = _with_peak(opened, prepare)
+    return _row(n_rows, time_calls(call, lambda _: None, SUITE.round_seconds, ROUNDS), peak)
 
 
 def _with_peak(opened: Callable[[], Backend], prepare: Callable[[Backend], Any]) -> tuple[Any, int]:

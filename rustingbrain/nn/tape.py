@@ -56,9 +56,10 @@ class Pass:
             self._play(*self._records.pop())
 
     def _play(self, backward: Backward, inputs: list[Node | None], outputs: list[Node]) -> None:
-        if all(node.gradient is None for node in outputs):
+        arrived = [node.gradient for node in outputs]
+        if arrived[0] is None and all(gradient is None for gradient in arrived):
             return
-        for node, gradient in zip(inputs, backward(*(node.gradient for node in outputs)), strict=True):
+        for node, gradient in zip(inputs, backward(*arrived), strict=True):
             if node is not None and gradient is not None:
                 node.gradient = gradient if node.gradient is None else self.backend.add(node.gradient, gradient)
 

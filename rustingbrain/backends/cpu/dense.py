@@ -1,5 +1,7 @@
 """Dense layers and embeddings."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from ..operands import FLOAT32, Array, DType, Weight
@@ -57,6 +59,11 @@ def _scatter(task: int, thread: int, n_tasks: int, dy: Array, ids: Array, dtable
                 store(row, j, n, load(row, j, n) + load(at(dy, i), j, n))
 
 
+@lru_cache(maxsize=16)
+def _one_segment(n_rows: int) -> Array:
+    return np.array([0, n_rows], np.int32)
+
+
 def _suits_blas(x: Array, weight: Weight) -> bool:
     return x.itemsize == 4 and len(x) * weight.value.size <= BLAS_PRODUCTS
 
@@ -70,7 +77,7 @@ class DenseKernels(CpuBase):
             self._by_rows(_dot_products, weight.value, x, or_nothing(bias), y)
             return y
         packed = packed_weight(self.threads, weight, x, forward=True)
-        return product(self.threads, y, x, packed, np.array([0, len(x)], np.int32), bias=or_nothing(bias))
+        return product(self.threads, y, x, packed, _one_segment(len(x)), bias=or_nothing(bias))
 
     def dense_backward(
         self, dy: Array, x: Array, weight: Weight, dweight: Array | None, dbias: Array | None, dx: Array | None
@@ -78,10 +85,12 @@ class DenseKernels(CpuBase):
         if _suits_blas(x, weight):
             super().dense_backward(dy, x, weight, dweight, dbias, dx)
             return
-        offsets = np.array([0, len(x)], np.int32)
+        offsets = _one_segment(len(x))
         if dweight is not None:
             add_weight_gradient(self.threads, dweight, dy, x, offsets)
-        if dbias is not None:
+        if dbias is not None and dy.itemsize == 4 and dy.size <= BLAS_PRODUCTS:
+            super().dense_backward(dy, x, weight, None, dbias, None)
+        elif dbias is not None:
             sums = self.empty((self._row_tasks(dy)[0], len(dbias)), FLOAT32)
             self._by_rows(_add_rows, dy, sums)
             dbias += np.add.reduce(sums)
