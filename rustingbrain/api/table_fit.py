@@ -28,8 +28,11 @@ from .table import TableModel
 VALIDATION_SHARE, LEAST_VALIDATION_ROWS = 0.15, 8
 """Of the rows that are not held out. Fewer than that say nothing about when to stop."""
 WIDTHS = (64, 48, 32)
+DROPOUT = 0.1
 OPTIMIZER = AdamW(lr=3e-3, betas=(0.9, 0.999), weight_decay=0.1)
 MOST_EPOCHS, PATIENCE_STEPS, LEAST_PATIENCE = 500, 400, 8
+FINISH_SHARE, FINISH_RATE = 0.25, 1 / 6
+"""The last stretch, relative to the epochs that were kept and to the learning rate."""
 LISTED_ROWS = 20
 
 
@@ -90,7 +93,7 @@ def fit_table(
     n_inputs = sum(column.width for column in inputs.columns)
     sizes = [n_inputs, *(_default_hidden(n_inputs, output.width) if hidden is None else hidden), output.width]
     last = "linear" if classes is None else "softmax"
-    network = Network(sizes, "relu", last, backend=backend, precision=precision, seed=seed)
+    network = Network(sizes, "swish", last, dropout=DROPOUT, backend=backend, precision=precision, seed=seed)
 
     def arrays(some: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return columns.encode(inputs.columns, inputs.parsed, some), columns.encode([output], [y], some)
@@ -135,7 +138,7 @@ def _split(target: Target, test_fraction: float, seed: int) -> Split:
 def _fit_target(name: str, target: Target, training: np.ndarray) -> tuple[Column, list[Any] | None, np.ndarray]:
     """The target as a column, its class labels, and each row's number or class."""
     if target.groups is None:
-        return Number.fitted(name, Numbers(target.values[training], target.unit)), None, target.values
+        return Number.fitted(name, Numbers(target.values[training], target.unit), levels=False), None, target.values
     used, y = np.unique(target.values.astype(int), return_inverse=True)
     keys, labels = ([names[i] for i in used] for names in (target.groups.keys, target.groups.labels))
     return Category.fitted(name, replace(target.groups, keys=keys, codes=y), training, len(keys)), labels, y
@@ -154,6 +157,7 @@ def _train(
     epochs: int,
     progress: bool,
 ) -> EpochHistory:
+    """Stop early, then finish with small steps that also take in the validation rows."""
     n_rows = len(training[0])
     batch_size = min(max(n_rows // 100, 32), 512)
     patience = validation and max(LEAST_PATIENCE, PATIENCE_STEPS // -(-n_rows // batch_size))
@@ -162,9 +166,14 @@ def _train(
         history = network.fit(
             *training, epochs, batch_size, OPTIMIZER, validation=validation, patience=patience, progress=progress
         )
-    if history.diverged:
+        last = history
+        if validation and not history.diverged and (more := int(FINISH_SHARE * (history.best_epoch or 0))):
+            x, y = map(np.concatenate, zip(training, validation, strict=True))
+            gentle = replace(OPTIMIZER, lr=OPTIMIZER.lr * FINISH_RATE, weight_decay=0)
+            last, network.history = network.fit(x, y, more, batch_size, gentle, progress=False), history
+    if last.diverged:
         raise ValueError(
-            f"Training diverged in epoch {history.epochs}, and nothing was saved. Look for extreme values in the "
+            "Training diverged, and nothing was saved. Look for extreme values in the "
             "table, or try fewer --hidden layers, --precision float32 or another --seed."
         )
     return history

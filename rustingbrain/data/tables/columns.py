@@ -15,6 +15,7 @@ from .table import NO_VALUE, Table, listed
 FAR_RANGES = 3
 """A value this many times the training range outside it gets a warning."""
 MOST_DEVIATIONS = 1e6
+MOST_LEVELS, ROWS_A_LEVEL = 16, 10
 YEAR_DAYS = 365.2425
 UNKNOWN = -1
 
@@ -31,21 +32,26 @@ class Number:
     high: float
     flags_empty: bool
     unit: str
+    levels: list[float]
+    """A few whole numbers may be codes rather than amounts, so each gets a flag as well."""
 
     def __post_init__(self) -> None:
         number("scale", self.scale)
         number("The size of mean, low and high", abs(self.mean) + abs(self.low) + abs(self.high), zero=True)
 
     @classmethod
-    def fitted(cls, name: str, training: Numbers) -> "Number":
+    def fitted(cls, name: str, training: Numbers, levels: bool = True) -> "Number":
         known = training.values[~np.isnan(training.values)]
         low, high = float(known.min()), float(known.max())
         scale = (float(known.std()) if low < high else 0) or 1.0
-        return cls(name, float(known.mean()), scale, low, high, len(known) < len(training.values), training.unit)
+        different = np.unique(known) if levels and not (known % 1).any() else known[:0]
+        flagged = different.tolist() if 2 < len(different) <= min(MOST_LEVELS, len(known) / ROWS_A_LEVEL) else []
+        gaps = len(known) < len(training.values)
+        return cls(name, float(known.mean()), scale, low, high, gaps, training.unit, flagged)
 
     @property
     def width(self) -> int:
-        return 1 + self.flags_empty
+        return 1 + len(self.levels) + self.flags_empty
 
     def parse(self, table: Table, position: int) -> np.ndarray:
         numbers = read_numbers(table, position)
@@ -66,8 +72,9 @@ class Number:
     def encode(self, values: np.ndarray, out: np.ndarray) -> None:
         empty = np.isnan(values)
         out[:, 0] = np.where(empty, 0, np.clip((values - self.mean) / self.scale, -MOST_DEVIATIONS, MOST_DEVIATIONS))
+        out[:, 1 : 1 + len(self.levels)] = values[:, None] == self.levels
         if self.flags_empty:
-            out[:, 1] = empty
+            out[:, 1 + len(self.levels)] = empty
 
 
 @dataclass(frozen=True)
@@ -78,8 +85,8 @@ class Date(Number):
     periods: list[float]
 
     @classmethod
-    def fitted(cls, name: str, training: Numbers) -> "Date":
-        days = Number.fitted(name, training)
+    def fitted(cls, name: str, training: Numbers, levels: bool = False) -> "Date":
+        days = Number.fitted(name, training, levels)
         timed = bool((training.values % 1 > 0).any())
         periods = [period for period in (1, 7, YEAR_DAYS)[not timed :] if days.high - days.low >= 0.9 * period]
         return cls(**asdict(days), periods=periods)

@@ -4,8 +4,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .numbers import SAMPLE_ROWS, holds_numbers, is_empty, read_numbers
-from .table import DATE_ORDERS, Table, matches, name_words
+from .numbers import holds_numbers, is_empty, read_numbers
+from .table import DATE_ORDERS, SAMPLE_ROWS, Table, cast_all, matches, name_words
 
 MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 SERIAL_1970 = 25569
@@ -81,13 +81,10 @@ def read_dates(table: Table, position: int, otherwise: str = "") -> np.ndarray:
         return days
     distinct = table.distinct(position)
     empty = is_empty(distinct.texts)
-    try:
-        distinct.texts.filter(~empty)[:SAMPLE_ROWS].cast(pa.timestamp("us"))  # failing is slow
-        stamps = pc.if_else(empty, None, distinct.texts).cast(pa.timestamp("us"))
-        return _since_1970(stamps.to_numpy(zero_copy_only=False))[distinct.codes]
-    except pa.ArrowInvalid:
-        readings = _readings(distinct.texts, table.options.date_order)
+    if (stamps := cast_all(pc.if_else(empty, "", distinct.texts), pa.timestamp("us"))) is not None:
+        return _since_1970(stamps)[distinct.codes]
 
+    readings = _readings(distinct.texts, table.options.date_order)
     misses = {order: int(distinct.counts[np.isnan(days) & ~empty].sum()) for order, days in readings.items()}
     orders = [order for order in readings if misses[order] == min(misses.values())]
     days = readings[orders[0]]

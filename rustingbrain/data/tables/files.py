@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -81,9 +81,9 @@ def _read_workbook(path: Path, wanted: Sequence[str], options: ReadOptions) -> T
         with closing(book):
             title = _choose_sheet(path, heads, wanted, options.sheet)
             with _blaming(path, "xlsx"):
-                cells = pd.DataFrame(list(book[title].values), dtype=object)
+                rows = list(book[title].values)
+    cells = pd.DataFrame(dict(enumerate(zip_longest(*rows))), dtype=object)
     header = find_header(heads[title], wanted)[0]
-    cells = cells.where(cells.notna(), None)
     frame = cells.iloc[header + 1 :].set_axis(["" if name is None else name for name in cells.iloc[header]], axis=1)
     source = f"{path}, sheet {quoted(title)}" if len(heads) > 1 else str(path)
     table = tidy(Table(frame, source, range(header + 2, len(cells) + 1), options), heads[title][:header])
@@ -135,7 +135,7 @@ def _read_separated(path: Path, wanted: Sequence[str], options: ReadOptions) -> 
     separator = max(SEPARATORS, key=merit)
     rows, ends = heads[separator]
     header = find_header(rows, wanted)[0]
-    if not (names := rows[header]):
+    if not filled(names := rows[header]):
         raise ValueError(f"{path} has no header: a row that names the columns.")
     first_line, body = text.count("\n", 0, ends[header]) + 1, text[ends[header] :].encode()
     del text

@@ -1,5 +1,6 @@
 """Numbers as people spell them: 1,234.5, 1.234,5, (12), 12-, $12, 12 kg."""
 
+from decimal import Decimal
 from typing import NamedTuple
 
 import numpy as np
@@ -7,12 +8,11 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .table import NO_VALUE, Table, as_text, matches, quoted
+from .table import NO_VALUE, SAMPLE_ROWS, Table, as_text, cast_all, matches, quoted
 
 NO_NUMBER = pa.array([*NO_VALUE, "none", ".", "-", "--", "\u2013", "\u2014"])
 LARGEST = 1e100
 """Squares and their sums must stay finite."""
-SAMPLE_ROWS = 200
 FEW_CODES = 20
 
 _CURRENCY = r"[A-Z]{0,2}\p{Sc}|USD|EUR|GBP|CHF|JPY"
@@ -81,16 +81,13 @@ def _plain(table: Table, position: int) -> np.ndarray | None:
     if column.dtype.kind in "iuf":
         return column.to_numpy(np.float64, na_value=np.nan)
     texts = as_text(column)
-    try:
-        texts[:SAMPLE_ROWS].filter(pc.not_equal(texts[:SAMPLE_ROWS], "")).cast(pa.float64())  # failing is slow
-        values = pc.if_else(pc.equal(texts, ""), None, texts).cast(pa.float64())
-    except pa.ArrowInvalid:
+    if (values := cast_all(texts, pa.float64())) is None:
         return None
-    pointed = texts.filter(pc.match_substring(texts, "."))[:SAMPLE_ROWS]
-    decimal = table.options.decimal
-    if len(pointed) and (decimal == "comma" or (not decimal and matches(pointed, _POINT_OR_THOUSANDS).all())):
-        return None
-    return values.to_numpy(zero_copy_only=False)
+    pointed, decimal = texts.filter(pc.match_substring(texts, ".")), table.options.decimal
+    if not len(pointed) or decimal == "point":
+        return values
+    doubtful = decimal or matches(pointed[:SAMPLE_ROWS], _POINT_OR_THOUSANDS).all()
+    return None if doubtful and (decimal or _decimal_from_context(table, texts)) != "point" else values
 
 
 def holds_numbers(table: Table, position: int) -> bool:
@@ -121,40 +118,48 @@ def _parse(table: Table, position: int, otherwise: str) -> tuple[Numbers, np.nda
     """Also says which rows hold something else."""
     distinct = table.distinct(position)
     spelt = _Spelt(distinct.texts)
-    votes = spelt.votes(distinct.counts)
-    decimal = table.options.decimal or max(votes, key=votes.__getitem__, default=None)
-    if decimal is None and (marked := spelt.numeric & matches(spelt.digits, "[.,]")).any():
-        decimal = _decimal_from_context(table, position, distinct.first_row(marked))
-    values = spelt.values(decimal or "point")
+    stored = np.full(len(distinct.texts), np.nan)
     if table.column(position).dtype == object:  # a cell that is stored as a number has no spelling
-        stored = np.array([cell if isinstance(cell, float) else np.nan for cell in table.column(position)])
-        values[distinct.codes[~np.isnan(stored)]] = stored[~np.isnan(stored)]
+        cells = np.array([float(x) if isinstance(x, float | Decimal) else np.nan for x in table.column(position)])
+        stored[distinct.codes[~np.isnan(cells)]] = cells[~np.isnan(cells)]
+    typed = np.isnan(stored)
+    votes = spelt.votes(distinct.counts * typed)
+    decimal = table.options.decimal or max(votes, key=votes.__getitem__, default=None)
+    if decimal is None and (marked := typed & spelt.numeric & matches(spelt.digits, "[.,]")).any():
+        decimal, row = _decimal_from_context(table, distinct.texts), distinct.first_row(marked)
+        if decimal is None:
+            problem = f"has {table.cell(position, row)}, whose mark could be a decimal one or stand between thousands."
+            advice = "Name the decimal mark with --decimal point or --decimal comma (decimal= in Python)."
+            table.refuse(position, row, f"{problem} {advice}")
+    values = np.where(typed, spelt.values(decimal or "point"), stored)
 
     units = spelt.units.dictionary_encode()
     unit_codes, known = units.indices.to_numpy(), ~np.isnan(values)
     usual = int(np.bincount(unit_codes, distinct.counts * known).argmax())
     if (other := known & (unit_codes != usual)).any():
         row, example = distinct.first_row(other), distinct.first_row(known & ~other)
-        cells = f"like {table.cell(position, example)}, but this cell is {table.cell(position, row)}"
-        table.refuse(position, row, f"holds numbers {cells}. Write them all in one unit{otherwise}.")
+        both = f"like {table.cell(position, example)}, but this cell is {table.cell(position, row)}"
+        table.refuse(position, row, f"holds numbers {both}. Write them all in one unit{otherwise}.")
     return Numbers(values[distinct.codes], units.dictionary[usual].as_py()), (~known & ~spelt.empty)[distinct.codes]
 
 
-def _decimal_from_context(table: Table, position: int, row: int) -> str:
-    """For a column of cells like 1.234, the mark that the other columns use."""
-    marks: set[str] = set()
-    for _, column in table.frame.iloc[:SAMPLE_ROWS].items():
-        if isinstance(column.dtype, pd.StringDtype):
-            spelt = _Spelt(pc.utf8_trim_whitespace(as_text(column)))
-            if (spelt.numeric | spelt.empty).all():
-                marks |= spelt.votes(np.ones(len(column))).keys()
-    if len(marks) == 1:
-        return marks.pop()
-    if table.separator == "," and not matches(table.distinct(position).texts, ",").any():
-        return "point"
-    cell = table.cell(position, row)
-    advice = "Say which mark is the decimal one with --decimal point or --decimal comma (decimal= in Python)."
-    raise ValueError(table.about(position, row, f"has {cell}, whose mark could also stand between thousands. {advice}"))
+def _decimal_marks(table: Table) -> set[str]:
+    sample = table.frame.iloc[:SAMPLE_ROWS]
+    columns = [as_text(column) for _, column in sample.items() if isinstance(column.dtype, pd.StringDtype)]
+    if not columns:
+        return set()
+    spelt = _Spelt(pc.utf8_trim_whitespace(pa.concat_arrays(columns)))
+    numeric = (spelt.numeric | spelt.empty).reshape(len(columns), -1).all(axis=1)
+    return set(spelt.votes(numeric.repeat(len(sample))))
+
+
+def _decimal_from_context(table: Table, texts: pa.Array) -> str | None:
+    """For texts like 1.234: the mark that the other columns use, or else the point of a comma-separated file."""
+    if table.decimal_marks is None:
+        table.decimal_marks = _decimal_marks(table)
+    if len(table.decimal_marks) == 1:
+        return min(table.decimal_marks)
+    return "point" if table.separator == "," and not matches(texts, ",").any() else None
 
 
 def check_unit(table: Table, position: int, found: Numbers, expected: str) -> None:

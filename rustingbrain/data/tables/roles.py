@@ -40,7 +40,9 @@ def read_target(table: Table, position: int, task: str | None) -> Target:
     if task != "classification" and holds_dates(table, position):
         raise ValueError(f"{name} holds dates; predict a number instead, such as the days until then.")
     empty = np.zeros(len(table), bool)
-    if task == "regression" or (task is None and holds_numbers(table, position)):
+    if task == "regression" or (
+        not task and table.column(position).dtype != "category" and holds_numbers(table, position)
+    ):
         values, unit = read_numbers(table, position, "; or pass --task classification")
         empty = np.isnan(values)
         if empty.all():
@@ -53,7 +55,7 @@ def read_target(table: Table, position: int, task: str | None) -> Target:
             return Target(values, unit)
     groups = group(table.take(~empty) if empty.any() else table, position)
     values = np.full(len(table), np.nan)
-    values[~empty] = np.where(np.array(groups.keys)[groups.codes] == EMPTY, np.nan, groups.codes)
+    values[~empty] = np.where(np.array([key == EMPTY for key in groups.keys])[groups.codes], np.nan, groups.codes)
     classes = [label for key, label in zip(groups.keys, groups.labels, strict=True) if key != EMPTY]
     if len(classes) < 2:
         problem = f"has a single class ({quoted(classes[0])})" if classes else "is empty in every row"
@@ -130,7 +132,7 @@ def _read(table: Table, position: int, asked: str | None) -> Numbers | np.ndarra
     if asked:
         return group(table, position) if asked == "categorical" else read_numbers(table, position)
     words = name_words(name) or [""]
-    if words[-1] not in _ID_WORDS:
+    if words[-1] not in _ID_WORDS and table.column(position).dtype != "category":
         if holds_dates(table, position):
             return read_dates(table, position, _OTHERWISE)
         if holds_numbers(table, position):

@@ -17,6 +17,7 @@ import pyarrow.compute as pc
 from ...checks import one_of
 
 DATE_ORDERS = ("dmy", "mdy", "ymd")
+SAMPLE_ROWS = 200
 NO_VALUE = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "?")
 """What stands for an empty cell, in lower case."""
 
@@ -72,12 +73,25 @@ def matches(texts: pa.Array, pattern: str) -> np.ndarray:
 
 def as_text(column: pd.Series) -> pa.Array:
     """Any column as Arrow strings, with "" for an empty cell."""
+    if isinstance(column.dtype, pd.SparseDtype):
+        column = column.sparse.to_dense()
     if isinstance(column.dtype, pd.StringDtype) or column.dtype.kind in "iuf":
         cells = pa.array(column, from_pandas=True)
     else:
         cells = pa.array(column.astype(pd.StringDtype("pyarrow")))
     cells = cells.cast(pa.large_string()).fill_null("")
     return cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells
+
+
+def cast_all(texts: pa.Array, kind: pa.DataType) -> np.ndarray | None:
+    """Arrow's own fast parse, with "" as missing. None unless it takes every text."""
+    try:
+        for some in (texts[:SAMPLE_ROWS], texts):  # a sample first, because failing is slow
+            empty = pc.equal(some, "")
+            values = (pc.if_else(empty, None, some) if pc.any(empty).as_py() else some).cast(kind)
+    except pa.ArrowInvalid:
+        return None
+    return values.to_numpy(zero_copy_only=False)
 
 
 @dataclass
@@ -91,6 +105,8 @@ class Table:
     """Of a text file."""
     notes: list[str] = field(default_factory=list)
     """What was left out while reading."""
+    decimal_marks: set[str] | None = None
+    """Those that its columns leave no doubt about, once somebody has looked."""
 
     def __post_init__(self) -> None:
         self.names = [str(name).strip() for name in self.frame.columns]

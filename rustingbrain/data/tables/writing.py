@@ -6,14 +6,14 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .table import as_text
+from .table import as_text, cast_all, matches
 
 CHUNK_ROWS = 1 << 16
 
 _FORMULA = r"^\s*[-+=@]|^[\t\r]"
 _SIGNED_NUMBER = r"^ *[-+]( ?\p{Sc}?[\d.,'\pZ]+([eE][-+]?\d+)?[%°\p{Sc}\pL]{0,4})? *$"
-_NEEDS_QUOTES = '[",;\t\n\r]'
-_SUSPECT_BYTES = [bytes([byte]) for byte in b'-+=@",;\t\n\r']
+_NEED_QUOTES = '",;\t\n\r'
+"""Semicolons and tabs too, since some spreadsheets split on them and would start a cell there."""
 
 
 def csv_chunks(frame: pd.DataFrame) -> Iterator[str]:
@@ -38,12 +38,11 @@ def _all_bytes(cells: pa.Array) -> bytes:
 def _guarded(cells: pa.Array) -> pa.Array:
     """With an apostrophe before what would run as a formula, and quotes where they are needed."""
     everything = _all_bytes(cells)
-    if not any(byte in everything for byte in _SUSPECT_BYTES):
-        return cells
-    formulas = pc.and_not(pc.match_substring_regex(cells, _FORMULA), pc.match_substring_regex(cells, _SIGNED_NUMBER))
-    if pc.any(formulas).as_py():
-        cells = pc.if_else(formulas, pc.binary_replace_slice(cells, 0, 0, "'"), cells)
-    if pc.any(awkward := pc.match_substring_regex(cells, _NEEDS_QUOTES)).as_py():
+    suspect = any(byte in everything for byte in b"-+=@\t\r") and cast_all(cells, pa.float64()) is None
+    if suspect and (formulas := matches(cells, _FORMULA)).any():
+        cells = pc.if_else(formulas & ~matches(cells, _SIGNED_NUMBER), pc.binary_replace_slice(cells, 0, 0, "'"), cells)
+    if any(byte in everything for byte in _NEED_QUOTES.encode()):
+        awkward = matches(cells, f"[{_NEED_QUOTES}]")
         quote, nothing = pa.scalar('"', cells.type), pa.scalar("", cells.type)
         wrapped = pc.binary_join_element_wise(quote, pc.replace_substring(cells, '"', '""'), quote, nothing)
         cells = pc.if_else(awkward, wrapped, cells)
