@@ -20,8 +20,10 @@ test: .venv/.dev
 test-peers: .venv-peers/.ready
 	.venv-peers/bin/pytest -q tests/peers
 
-test-kernels: .venv/.dev
-	.venv/bin/pytest -q -n auto -m kernels tests/cuda
+# Once with the newest Triton and cuDNN's own validation, and once with the oldest Triton that the extras allow.
+test-kernels: .venv/.dev .venv/cudnn .venv/triton-3.6
+	PYTHONPATH=.venv/cudnn LD_LIBRARY_PATH=.venv/cudnn/nvidia/cudnn/lib .venv/bin/pytest -q -n auto -m kernels tests/cuda
+	PYTHONPATH=.venv/triton-3.6 .venv/bin/pytest -q -n auto -m kernels tests/cuda
 
 # These two variables hold BLAS to an older kernel, which would flatter us.
 bench: .venv-peers/.ready
@@ -43,7 +45,13 @@ gpu-report: $(if $(REPORT_PYTHON),,.venv-peers/.ready)
 	.venv/bin/pip install -q -e '.[dev$(WITH_CUDA)]' $(if $(CUDA),,"cupy-cuda13x>=14.2; sys_platform == 'linux'")
 	touch $@
 
+.venv/triton-3.6: | .venv/bin/pip
+	.venv/bin/pip install -q --no-deps --target $@ 'triton==3.6.*'
+
+.venv/cudnn: | .venv/bin/pip
+	.venv/bin/pip install -q --no-deps --target $@ 'nvidia-cudnn-frontend==1.26.*' nvidia-cudnn-cu13
+
 # PyTorch pins its own Triton, so peers have their own environment.
 .venv-peers/.ready: pyproject.toml | .venv-peers/bin/pip
-	.venv-peers/bin/pip install -q -e '.[peers$(WITH_CUDA)]'
+	.venv-peers/bin/pip install -q -e '.[peers$(WITH_CUDA)]' $(if $(CUDA),'nvidia-cudnn-frontend==1.26.*')
 	touch $@

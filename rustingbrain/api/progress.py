@@ -23,7 +23,7 @@ def progress_bar(shown: bool) -> Iterator[Callable[[float, str], None]]:
 
     console = Console(stderr=True)
     live = console.is_interactive or console.is_jupyter
-    bar = Progress(BarColumn(None), TaskProgressColumn(), "{task.description}", console=console, auto_refresh=False)
+    bar = Progress(BarColumn(20), TaskProgressColumn(), "{task.description}", console=console, auto_refresh=False)
     task, due = bar.add_task("first step (kernels compile on first use)", total=1), 0.0
     unshown: list[tuple[float, str]] = []
 

@@ -56,7 +56,7 @@ NETWORK_BATCH, NETWORK_BATCHES = 128, 200
 
 
 def bench(
-    backend: str | None = None,
+    backend: str | Backend | None = None,
     precision: str | None = None,
     *,
     threads: int | None = None,
@@ -68,7 +68,7 @@ def bench(
     `profile` breaks every training step down by kernel, not only those of the suite's own choice.
     """
     results = []
-    for name in [backend] if backend else NAMES:
+    for name in [backend] if backend else list(NAMES):
         # Each workload opens the backend afresh, which resets its peak memory.
         opened = partial(get_backend, name, threads=threads)
         with suppress(*[] if backend else [BackendUnavailableError]):
