@@ -56,6 +56,7 @@ def column(opened):
         CLEAN.replace("Lima,,35\n", "Lima,NA,35\n\n  \n,,\n") + ",,\n\n",
         CLEAN + "Total,19.25,215\n",
         CLEAN + ",19.25,215\n",
+        CLEAN + "Total,19.25,215\nAverage,3.85,35.8\n",
         CLEAN + "\nAverage,3.85,35.8\n",
     ],
 )

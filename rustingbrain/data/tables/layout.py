@@ -90,7 +90,7 @@ def _ends_with_totals(table: Table) -> bool:
     label = cells[labels[0]] if len(labels) else ""
     if label and pc.any(pc.equal(above.distinct(labels[0]).texts, label)).as_py():
         return False
-    if _TOTAL.fullmatch(label):
+    if _TOTAL.fullmatch(label) or (_MEAN.fullmatch(label) and len(above) > 2 and _ends_with_totals(above)):
         return True
     if len(above) < LEAST_SUMMED or not numeric.any() or (numeric.sum() < 2 and not label):
         return False
