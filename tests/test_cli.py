@@ -130,3 +130,16 @@ def test_bench_and_its_comparison(run, monkeypatch, tmp_path):
 def test_import_and_help_load_nothing_heavy():
     script = "import sys, rustingbrain.cli; print(*{'numpy', 'numba', 'tokenizers', 'torch'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "\n"
+
+
+def test_a_folder_that_fills_during_training_costs_nobody_a_model(run, corpus, monkeypatch):
+    fit = rb.TransformerLm.fit
+
+    def fit_while_another_run_saves(*arguments, **options):
+        rb.TransformerLm(DENSE, "numpy").save("model")
+        return fit(*arguments, **options)
+
+    monkeypatch.setattr(rb.TransformerLm, "fit", fit_while_another_run_saves)
+    with pytest.warns(UserWarning, match="no longer empty"):
+        assert json.loads(run("train", corpus, "--out", "model", *QUICK, "--json").out)["out"].endswith("model-2")
+    assert [rb.load(name).config.d_model for name in ("model", "model-2")] == [64, 128]

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from tokenizers import normalizers
 
 from rustingbrain import Tokenizer
 from rustingbrain.data.batches import Batches, windows
@@ -38,6 +39,12 @@ def test_long_text_is_encoded_as_if_in_one_piece(story):
     text = (story + "\n".join(SCRIPTS.values())) * 4
     tokenizer = Tokenizer.bpe([text], 500)
     assert tokenizer.encode(text).tolist() == tokenizer.inner.encode(text).ids
+
+
+def test_a_tokenizer_that_marks_the_start_of_a_text_gets_it_whole(story):
+    inner = Tokenizer.char([story, "▁"]).inner
+    inner.normalizer = normalizers.Prepend("▁")
+    assert Tokenizer(inner).encode(story * 2).tolist() == inner.encode(story * 2).ids
 
 
 def test_an_unknown_character_is_named():

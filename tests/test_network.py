@@ -120,7 +120,7 @@ def test_a_sorted_file_is_shuffled_and_validated_on_every_class():
 
 
 def test_a_callback_can_stop_training_and_progress_goes_to_standard_error(capsys):
-    net = fitted(epochs=50, callbacks=[lambda history: history.epochs == 4], progress=True, validation=0.2)
+    net = fitted(epochs=50, callbacks=[lambda history: np.int64(history.epochs) == 4], progress=True, validation=0.2)
     assert net.history.epochs == 4
     printed = capsys.readouterr()
     assert printed.out == "" and "epoch 4  loss" in printed.err and "val" in printed.err
@@ -136,6 +136,14 @@ def test_divergence_and_dead_units_are_named():
     net = rb.Network([5, 8, 3], output="softmax")
     net.load_state_dict(net.state_dict() | {"layers.0.bias": [-99] * 7 + [99]})
     assert "7 of the 8 units in layer 1" in net.fit(*blobs(), 1, optimizer=rb.SGD(0), progress=False).advice[0]
+
+
+def test_advice_weighs_rows_as_training_did():
+    x = blobs()[0]
+    outlier = np.arange(len(x)) < 4
+    data, weights = (x, np.where(outlier, 300, x[:, 0])), np.where(outlier, 1e-9, 1)
+    net = fitted((5, 1), data, {"output": "linear"}, sample_weight=weights, epochs=60, optimizer=rb.Adam(0.03))
+    assert net.history.advice == []
 
 
 def test_split_is_stratified_seeded_and_complete():

@@ -61,3 +61,14 @@ def test_the_command(classifier, run, tmp_path):
     assert "one input" in run("plot", "net", "--data", "data.npz", "--kind", "curve", code=1).err
     assert "savez" in run("plot", "net", "--data", "surface.svg", code=1).err
     assert "not a language model" in run("generate", "net", "a", code=1).err
+
+
+def test_a_table_models_pictures_have_its_labels(run, tmp_path):
+    rows = [f"{a:.2f},{b:.2f},{['ant', 'bee', 'cat'][label]}" for (a, b, *_), label in zip(*blobs(), strict=True)]
+    (tmp_path / "t.csv").write_text("\n".join(["a,b,kind", *rows, "1.5,1.5,"]))
+    model = rb.fit_table("t.csv", "kind", "model", epochs=5, progress=False)
+    x, y = model.arrays("t.csv")
+    assert model.network.evaluate(x, y)["confusion_matrix"] == model.evaluate("t.csv")["confusion_matrix"]
+    assert [ax.get_title() for ax in rb.plots.overview(rb.load("model")).axes] == ["Loss", "Confusion matrix"]
+    run("plot", "model", "--data", "t.csv", "--kind", "boundary", "--out", "b.svg")
+    assert "bee" in (tmp_path / "b.svg").read_text()

@@ -66,8 +66,9 @@ def test_one_folder_holds_everything(classifier, regressor, tmp_path):
         model.save(tmp_path / "m")
         loaded = rb.load(tmp_path / "m")
         assert sorted(path.name for path in (tmp_path / "m").iterdir()) == ["config.json", "model.safetensors"]
-        assert (loaded.report, loaded.classes, loaded.history) == (model.report, model.classes, None)
-        assert (loaded.losses, loaded.val_losses) == (model.history.losses, model.history.val_losses)
+        assert (loaded.report, loaded.classes) == (model.report, model.classes)
+        assert loaded.network.history.losses == model.network.history.losses
+        assert loaded.network.history.val_losses == model.network.history.val_losses
         pd.testing.assert_frame_equal(loaded.predict(FLATS), model.predict(FLATS))
 
 
@@ -103,7 +104,7 @@ def test_every_format_and_column_order_gives_the_same_model(tmp_path):
     expected = model.predict(FLATS)["probability_large"]
     typed = FLATS.convert_dtypes().astype({"city": "category"}).assign(day=FLATS["day"].dt.tz_localize("Asia/Tokyo"))
     for table in [*tmp_path.iterdir(), typed, FLATS.astype(object)]:
-        assert quick(table).losses == pytest.approx(model.losses, rel=1e-5)
+        assert quick(table).network.history.losses == pytest.approx(model.network.history.losses, rel=1e-5)
         np.testing.assert_allclose(model.predict(table)["probability_large"], expected, atol=1e-5)
     assert model.predict(tmp_path / "b.csv")["AREA"].tolist() == FLATS["area"].tolist()
 

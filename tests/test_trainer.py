@@ -1,3 +1,4 @@
+import copy
 from dataclasses import replace
 
 import numpy as np
@@ -117,6 +118,11 @@ def test_no_stale_copy_of_the_weights_survives(backend):
         twin.load_state_dict(lm.state_dict())
         assert not np.array_equal(lm.logits(ids), earlier)
         np.testing.assert_array_equal(lm.logits(ids), twin.logits(ids))
+
+
+def test_a_trainer_refuses_to_be_copied():
+    with pytest.raises(TypeError, match="copy the model"):
+        copy.deepcopy(rb.Trainer(model()))
 
 
 def test_frozen_parameters_stay():

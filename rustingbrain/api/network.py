@@ -38,7 +38,7 @@ class Network(DenseStack):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Copies and pickles hold weights and settings, and open the backend anew."""
-        options = dict(backend=self.backend.name, precision=self.precision, seed=self.seed)
+        options = dict(self.asked, precision=self.precision, seed=self.seed)
         state = dict(history=self.history, _steps_fitted=self._steps_fitted)
         return _rebuilt, (type(self), self.config.arguments() | options, self.state_dict()), state
 
@@ -98,7 +98,7 @@ class Network(DenseStack):
             watchers = [report, *callbacks] if progress else callbacks
             history = epoch_loop.run(self, trainer, training, held_out, epochs, batch_size, rng, patience, watchers)
         self._steps_fitted, self.history = trainer.steps, history
-        history.advice = advise(self, history, *training[:2], trainer.optimizer.lr)
+        history.advice = advise(self, history, training, trainer.optimizer.lr)
         if history.diverged:
             warnings.warn(history.advice[0], RuntimeWarning, stacklevel=2)
         elif progress:

@@ -20,7 +20,6 @@ from ..data.tables.writing import csv_chunks
 from ..data.text import StrPath
 from ..formats import network as network_format
 from ..training import metrics
-from ..training.epochs import EpochHistory
 from .network import Network
 
 CHUNK_ROWS = 1 << 14
@@ -40,10 +39,8 @@ class TableModel:
     target: Column
     report: dict[str, Any]
     """How the table was read, and how the model and a trivial baseline did on the held-out rows."""
-    losses: list[float]
-    val_losses: list[float]
-    history: EpochHistory | None = None
-    """None after loading."""
+    out: Path | None = None
+    """Where `fit_table` saved it."""
 
     def __repr__(self) -> str:
         return f"TableModel({quoted(self.target.name)} from {len(self.inputs)} columns, {self.network!r})"
@@ -77,6 +74,16 @@ class TableModel:
 
     def evaluate(self, table: "pd.DataFrame | StrPath", **reading: Any) -> dict[str, Any]:
         """On the rows with a target: accuracy, precision, recall, f1 and confusion_matrix, or mae, rmse and r2."""
+        parsed, actual = self._labelled(table, reading)
+        return self.scores(actual, self.answers(self.outputs(parsed)))
+
+    def arrays(self, table: "pd.DataFrame | StrPath", **reading: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The rows with a target, as the network's x and y."""
+        parsed, actual = self._labelled(table, reading)
+        rows = slice(0, len(actual))
+        return columns.encode(self.inputs, parsed, rows), columns.encode([self.target], [actual], rows)
+
+    def _labelled(self, table: Any, reading: dict[str, Any]) -> tuple[list[np.ndarray], np.ndarray]:
         opened, _, parsed = self._read(table, reading)
         position = opened.find(self.target.name, "the target")
         actual = self.target.parse(opened, position)
@@ -90,7 +97,7 @@ class TableModel:
                 opened.refuse(position, row, f"{problem} Correct or remove the row.")
         if not known.any():
             raise ValueError(f"{opened.source} has no row with a value for {quoted(self.target.name)}.")
-        return self.scores(actual[known], self.answers(self.outputs(parsed)[known]))
+        return [values[known] for values in parsed], actual[known]
 
     def save(self, path: StrPath, *, overwrite: bool = False) -> None:
         """Write a model folder. It replaces a model saved earlier, and anything else only if asked."""
@@ -98,15 +105,13 @@ class TableModel:
             "inputs": [columns.to_json(column) for column in self.inputs],
             "target": columns.to_json(self.target),
             "report": self.report,
-            "losses": self.losses,
-            "val_losses": self.val_losses,
         }
         network_format.save(Path(path), self.network, overwrite, table=section)
 
     @classmethod
     def from_section(cls, network: Network, section: dict[str, Any]) -> "TableModel":
         inputs, target = list(map(columns.from_json, section["inputs"])), columns.from_json(section["target"])
-        model = cls(network, inputs, target, section["report"], section["losses"], section["val_losses"])
+        model = cls(network, inputs, target, section["report"])
         sizes, n_classes = network.config.sizes, target.width if isinstance(target, Category) else 0
         widths = sum(column.width for column in inputs), target.width
         if widths != (sizes[0], sizes[-1]) or len(model.classes or ()) != n_classes:

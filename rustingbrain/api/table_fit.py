@@ -117,7 +117,7 @@ def fit_table(
         "metrics": None,
         "baseline": None,
     }
-    model = TableModel(network, inputs.columns, output, report, history.losses, history.val_losses, history)
+    model = TableModel(network, inputs.columns, output, report)
     if len(rows.test):
         outputs = model.outputs([values[rows.test] for values in inputs.parsed])
         trivial = y[rows.train].mean() if classes is None else np.bincount(y[rows.train]).argmax()
@@ -125,7 +125,8 @@ def fit_table(
         report["baseline"] = model.scores(y[rows.test], np.full(len(rows.test), trivial))
         report["baseline"]["prediction"] = float(trivial) if classes is None else classes[trivial]
     if out is not None:
-        model.save(out, overwrite=overwrite)
+        model.out = folder.still_free(Path(out), overwrite)
+        model.save(model.out, overwrite=overwrite)
     return model
 
 

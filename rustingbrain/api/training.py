@@ -25,6 +25,8 @@ class Trained:
     history: History
     sample: str
     """A prompt and how the model continues it."""
+    out: Path | None
+    """Where it was saved."""
 
 
 def train(
@@ -86,12 +88,13 @@ def train(
         progress=progress,
     )
     if out is not None:
+        out = folder.still_free(Path(out), overwrite)
         lm.save(out, overwrite=overwrite)
-    prompt = DEMO_PROMPT if demo else _opening(corpus, config.max_seq_len)
-    return Trained(lm, history, prompt + lm.generate(prompt, SAMPLE_TOKENS, temperature=0.7, top_k=40, seed=seed))
+    prompt = _opening(corpus, DEMO_PROMPT if demo else None, config.max_seq_len)
+    return Trained(lm, history, prompt + lm.generate(prompt, SAMPLE_TOKENS, temperature=0.7, top_k=40, seed=seed), out)
 
 
-def _opening(corpus: Corpus, most_tokens: int) -> str:
-    """The text's first few characters: surely known to the tokenizer, and at most 4 tokens each."""
-    start = corpus.tokenizer.decode(corpus.training[:16]).rstrip("\ufffd")
+def _opening(corpus: Corpus, wanted: str | None, most_tokens: int) -> str:
+    """By default the text's first characters, which the tokenizer surely knows. Each takes at most 4 tokens."""
+    start = wanted or corpus.tokenizer.decode(corpus.training[:16]).rstrip("\ufffd")
     return start[: max(1, min(16, most_tokens // 4))]

@@ -52,14 +52,14 @@ def train(
     if as_json:
         figures = "steps", "tokens", "loss", "val_loss", "tokens_per_second", "seconds", "skipped_updates"
         model = {
-            "out": out and str(out),
+            "out": result.out and str(result.out),
             "parameters": lm.n_parameters,
             "backend": lm.backend.name,
             "precision": lm.precision,
         }
         print_json(model | {name: getattr(history, name) for name in figures} | {"sample": result.sample})
     else:
-        print(f"Saved to {out}. A sample:" if out else "A sample:", file=sys.stderr)
+        print(f"Saved to {result.out}. A sample:" if out else "A sample:", file=sys.stderr)
         print_text(result.sample)
 
 

@@ -50,13 +50,14 @@ def fit(
         if not re.fullmatch(r"[0-9, ]*", hidden):
             raise ValueError(f"--hidden takes sizes such as 64,64, not {hidden!r}.")
         options["hidden"] = [int(size) for size in hidden.replace(",", " ").split()]
-    report = rb.fit_table(**options).report
+    model = rb.fit_table(**options)
+    report = model.report
     if as_json:
-        print_json({"out": str(out)} | report)
+        print_json({"out": str(model.out)} | report)
     else:
         _print_reading(report)
         _print_scores(report)
-        print(printable(f"Saved to {out}."), file=sys.stderr)
+        print(printable(f"Saved to {model.out}."), file=sys.stderr)
 
 
 def predict(

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
@@ -131,7 +132,10 @@ class Tokenizer:
         """int32 ids, with no special token added."""
         if not isinstance(text, str):
             raise ValueError(f"A tokenizer encodes a str, not {type(text).__name__}.")
-        pieces, parts = _pieces(text), [np.empty(0, np.int32)]
+        pieces, parts = (
+            _pieces(text) if len(text) > _PIECE and self._allows_cuts else iter([text]),
+            [np.empty(0, np.int32)],
+        )
         while batch := list(islice(pieces, _PIECES_AT_ONCE)):
             try:
                 encodings = self.inner.encode_batch_fast(batch, add_special_tokens=False)
@@ -140,6 +144,13 @@ class Tokenizer:
                 raise
             parts += [np.array(encoding.ids, np.int32) for encoding in encodings]
         return np.concatenate(parts)
+
+    @cached_property
+    def _allows_cuts(self) -> bool:
+        """Not if the start of a text is special, as for tokenizers that put a space there."""
+        spec = json.loads(self.inner.to_str())
+        pipeline = json.dumps([spec["normalizer"], spec["pre_tokenizer"]])
+        return not re.search(r'"(Prepend|Metaspace|Strip|Precompiled)"|"add_prefix_space": true', pipeline)
 
     def _name_unknown_character(self, text: str) -> None:
         for char in dict.fromkeys(text):

@@ -1,9 +1,12 @@
 """What every model folder has: config.json with a section of ours, and model.safetensors."""
 
 import json
+import os
 import shutil
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +46,18 @@ def check_destination(folder: Path, overwrite: bool, replace_model: bool = True)
         raise FileExistsError(
             f"{folder} already holds a model. Choose another --out, or pass --overwrite to replace it."
         )
+
+
+def still_free(folder: Path, overwrite: bool) -> Path:
+    """After training: `folder` or, if something has appeared in it meanwhile, a new one beside it."""
+    try:
+        check_destination(folder, overwrite, replace_model=False)
+        return folder
+    except FileExistsError:
+        siblings = (Path(f"{folder.resolve()}-{n}") for n in count(2))
+        spare = next(path for path in siblings if not os.path.lexists(path))
+        warnings.warn(f"{folder} is no longer empty, so the model is saved to {spare}.", stacklevel=3)
+        return spare
 
 
 def write(

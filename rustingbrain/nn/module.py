@@ -86,6 +86,7 @@ class Model(Module):
     ) -> None:
         self.seed = whole_number("seed", seed, least=0)
         self.backend, self.backend_reason = choose_backend(backend, threads, tiny)
+        self.asked = dict(backend=backend, threads=threads)
         self.dtype = choose_dtype(self.backend, precision)
         self.storage: object = None
         """Stands for the trainer whose flat buffer the parameters now lie in."""

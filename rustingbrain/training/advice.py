@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..models.network import DenseStack, Trace
-from .epochs import EpochHistory
+from .epochs import EpochHistory, Rows
 
 SAMPLE_ROWS = 512
 BLOWN_UP = 4
@@ -14,9 +14,13 @@ OVERFIT = 1.15
 UNDERFIT = 0.8
 
 
-def advise(model: DenseStack, history: EpochHistory, x: np.ndarray, y: np.ndarray, lr: float) -> list[str]:
+def advise(model: DenseStack, history: EpochHistory, training: Rows, lr: float) -> list[str]:
     """Also marks the history as diverged if its loss has blown up while staying finite."""
-    rows = np.random.default_rng(0).choice(len(x), min(len(x), SAMPLE_ROWS), replace=False)
+    (x, y, weights), rng = training, np.random.default_rng(0)
+    if weights is None:
+        rows = rng.choice(len(x), min(len(x), SAMPLE_ROWS), replace=False)
+    else:
+        rows = rng.choice(len(x), SAMPLE_ROWS, p=weights.astype(np.float64) / weights.sum(dtype=np.float64))
     with np.errstate(all="ignore"):
         trace, constant = model.trace(x[rows], y[rows]), _constant_loss(model.config.loss, y[rows])
     history.diverged |= not trace.loss <= BLOWN_UP * max(history.first_loss, constant)

@@ -105,8 +105,9 @@ def run(
                     history.val_losses[history.best_epoch - 1] if history.best_epoch else math.inf
                 ):
                     history.best_epoch, best = epoch, model.state_dict() if patience else None
-            stops = [callback(history) is True for callback in callbacks]
-            if any(stops) or history.diverged or (patience and epoch - (history.best_epoch or 0) >= patience):
+            stops = [callback(history) for callback in callbacks]
+            stalled = patience and epoch - (history.best_epoch or 0) >= patience
+            if stalled or history.diverged or any(stop is True or stop is np.True_ for stop in stops):
                 break
     if best is not None:
         model.load_state_dict(best)

@@ -30,10 +30,10 @@ class FlatStorage:
         start = self._starts[parameter]
         return buffer[start : start + parameter.size].reshape(parameter.shape)
 
-    def attach(self) -> None:
-        """Make the parameters views of these buffers, if they lie elsewhere: another trainer may have taken them."""
+    def attach(self) -> bool:
+        """Make the parameters views of these buffers, and say if they lay elsewhere, as with another trainer."""
         if self.model.storage is self._token:
-            return
+            return False
         flat = self.flat
         for parameter in self._starts:
             value = self._view(flat.values, parameter)
@@ -43,6 +43,7 @@ class FlatStorage:
         if flat.rounded is not None:
             flat.rounded[...] = flat.values
         self.model.storage = self._token
+        return True
 
     def mark_updated(self) -> None:
         for parameter in self._starts:

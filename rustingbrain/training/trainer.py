@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -67,6 +67,9 @@ class Trainer:
         self._first_key = int(np.random.SeedSequence(model.seed).generate_state(1)[0])
         self._prepared: tuple[object, Callable[..., None], Array] | None = None
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A Trainer cannot be copied or pickled; copy the model, and make a new Trainer for it.")
+
     @property
     def learning_rate(self) -> float:
         """Of the next step."""
@@ -90,8 +93,8 @@ class Trainer:
         Returns the losses, which the next update overwrites.
         """
         storage, settings = self._storage, (loss, self.optimizer, self.clip_norm, self.micro_batch_size)
-        storage.attach()
-        if self._prepared is None or self._prepared[0] != (batch[0].shape, settings):
+        # A recorded step holds the addresses of frozen parameters too, which another trainer may have moved.
+        if storage.attach() or self._prepared is None or self._prepared[0] != (batch[0].shape, settings):
             self._prepared = None  # only the latest is kept, since each holds its memory
             losses = self.model.backend.zeros((n_losses,), self._wide)
             step = partial(_step, storage, self._moments, self._status, losses, *settings)

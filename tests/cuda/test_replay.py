@@ -101,3 +101,17 @@ def test_out_of_memory_says_what_to_change_and_the_change_works(simulate):
     trainer, wanted = rb.Trainer(lm, micro_batch_size=4), rb.Trainer(rb.TransformerLm(SHALLOW, "numpy"))
     for _ in range(3):
         assert float(trainer.step(*ids)) == pytest.approx(float(wanted.step(*ids)), 1e-4)
+
+
+def test_a_step_is_recorded_again_after_another_trainer_moved_a_frozen_weight(simulate):
+    losses = []
+    for backend in (simulate(), "cpu"):
+        lm = rb.TransformerLm(SHALLOW, backend, "float32")
+        lm.embedding.weight.trainable = False
+        trainer = rb.Trainer(lm)
+        for step in range(3):
+            trainer.step(*batch(step))
+        lm.embedding.weight.trainable = True
+        rb.Trainer(lm).step(*batch(3))
+        losses.append(float(trainer.step(*batch(4))))
+    assert losses[0] == pytest.approx(losses[1], abs=1e-4)

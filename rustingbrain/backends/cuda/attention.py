@@ -36,6 +36,8 @@ LARGEST_HEAD = 256
 """No tile of a larger head fits in shared memory, so the portable kernels take those."""
 SAMPLE_BATCH, SAMPLE_SEQ_LEN = 2, 150
 """More than the largest tile, and a multiple of none."""
+CUDNN_SAMPLE_SEQ_LEN = 256
+"""cuDNN plans by shape, so it is checked on a length of the kind that it is given."""
 
 
 @triton.jit
@@ -89,12 +91,12 @@ def _options(heads: Heads, tile: Tile) -> dict[str, Any]:
     return shape | tile.options()
 
 
-def _sample(dtype: DType, heads: Heads, backward: bool) -> Sample:
-    portable, qkv = NumpyBackend(), random_array(dtype, SAMPLE_BATCH * SAMPLE_SEQ_LEN, heads.width)
-    y, lse = portable.attention(qkv, heads, SAMPLE_SEQ_LEN)
+def _sample(dtype: DType, heads: Heads, backward: bool, seq_len: int) -> Sample:
+    portable, qkv = NumpyBackend(), random_array(dtype, SAMPLE_BATCH * seq_len, heads.width)
+    y, lse = portable.attention(qkv, heads, seq_len)
     if not backward:
-        return Sample((qkv, heads, SAMPLE_SEQ_LEN), (y, lse))
-    arguments = random_array(dtype, *y.shape), qkv, y, lse, heads, SAMPLE_SEQ_LEN
+        return Sample((qkv, heads, seq_len), (y, lse))
+    arguments = random_array(dtype, *y.shape), qkv, y, lse, heads, seq_len
     return Sample(arguments, (portable.attention_backward(*arguments),))
 
 
@@ -139,15 +141,16 @@ class AttentionKernels(TritonKernels):
         first, *_, heads, seq_len = arguments
         kernel = f"attention{' backward' if backward else ''} {first.dtype} {heads.n_heads}/{heads.n_kv_heads}"
         kernel += f"x{heads.head_dim}" + (f" window {heads.window}" if heads.window else "")
-        candidates = self._flash_candidates(first.dtype, heads, backward)
+        candidates, sample_len = self._flash_candidates(first.dtype, heads, backward), SAMPLE_SEQ_LEN
         if self._cudnn and self._cudnn.suits(first.dtype, heads, seq_len):
             kernel += f" seq {seq_len}"
+            sample_len = CUDNN_SAMPLE_SEQ_LEN
             likeliest = next(iter(candidates))
             cudnn = self._cudnn.backward if backward else self._cudnn.forward
             candidates = {likeliest: candidates[likeliest], "cuDNN": cudnn} | candidates
         else:
             kernel += f" seq up to {max(power_of_two(seq_len), 128)}"
-        sample = partial(_sample, first.dtype, heads, backward)
+        sample = partial(_sample, first.dtype, heads, backward, sample_len)
         return self.tuner.choose(kernel, len(first), candidates, sample, lambda: arguments)(*arguments)
 
     def _flash_candidates(self, dtype: DType, heads: Heads, backward: bool) -> dict[str, Candidate]:
