@@ -22,10 +22,6 @@ _HOMES = {
     "DivergedError": "training.loop",
     "TransformerLm": "api.lm",
     "Network": "api.network",
-    "TableModel": "api.table",
-    "fit_table": "api.table_fit",
-    "NetworkClassifier": "api.estimators",
-    "NetworkRegressor": "api.estimators",
     "split": "data.split",
     "load": "api.loading",
     "train": "api.training",
@@ -35,6 +31,14 @@ _HOMES = {
     "compare_benchmarks": "diagnostics.comparison",
 }
 __all__ = [*_MODULES, *_HOMES]
+
+# These need an extra, so a star import leaves them out.
+_HOMES |= {
+    "TableModel": "api.table",
+    "fit_table": "api.table_fit",
+    "NetworkClassifier": "api.estimators",
+    "NetworkRegressor": "api.estimators",
+}
 
 if TYPE_CHECKING:
     from . import nn as nn
@@ -75,4 +79,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*_MODULES, *_HOMES]

@@ -16,6 +16,8 @@ SMALL = 4096
 """Bytes below which NumPy's own allocator does better."""
 GAP = 16 << 10
 """Between threads' scratch. A core prefetches past the end of its own, which takes lines from its neighbour."""
+SHARED = 16 << 20
+"""From this size on, an idle block of up to twice the size serves too: logits and packed heads take turns in it."""
 SLAB = 32 << 20
 """Blocks are cut from slabs, because NumPy asks for huge pages only for large arrays. The unused rest is free."""
 
@@ -47,6 +49,9 @@ class Recycler:
 
     def take(self, size: int) -> np.ndarray:
         free = self._free[size]
+        if not free and size >= SHARED:
+            fitting = [other for other, blocks in self._free.items() if blocks and size < other <= 2 * size]
+            free = self._free[min(fitting, default=size)]
         if free:
             return np.asarray(_Lease(free.pop(), free))  # the most recent one may still be in cache
         if size > len(self._slab):
