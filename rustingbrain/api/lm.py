@@ -83,9 +83,7 @@ class TransformerLm(Transformer):
         config = self.config
         budget = loop.Budget(DEFAULT_STEPS if steps is None and minutes is None else steps, minutes)
         batch_size = whole_number("batch_size", batch_size)
-        seq_len = config.max_seq_len if seq_len is None else whole_number("seq_len", seq_len)
-        if seq_len > config.max_seq_len:
-            raise ValueError(f"seq_len ({seq_len}) is past the model's max_seq_len ({config.max_seq_len}).")
+        seq_len = self._checked_seq_len(seq_len)
         if self.tokenizer and tokenizer not in (None, self.tokenizer):
             raise ValueError("The model already has a tokenizer, and its weights mean nothing with another.")
         tokenizer = self.tokenizer or tokenizer or ("bpe" if config.vocab_size >= N_BYTES else "char")
@@ -118,10 +116,7 @@ class TransformerLm(Transformer):
 
         Every token but the first of each file is predicted once.
         """
-        tokenizer, limit = self._need_tokenizer(), self.config.max_seq_len
-        seq_len = limit if seq_len is None else whole_number("seq_len", seq_len)
-        if seq_len > limit:
-            raise ValueError(f"seq_len ({seq_len}) is past the model's max_seq_len ({limit}).")
+        tokenizer, seq_len = self._need_tokenizer(), self._checked_seq_len(seq_len)
         nats, n_tokens, n_bytes = 0.0, 0, 0
         for document in read_texts(text, encoding):
             if len(tokens := tokenizer.encode(document)) > 1:
@@ -187,6 +182,13 @@ class TransformerLm(Transformer):
                 f"The prompt has {len(ids)} tokens, past the model's max_seq_len ({self.config.max_seq_len})."
             )
         return ids
+
+    def _checked_seq_len(self, seq_len: int | None) -> int:
+        limit = self.config.max_seq_len
+        seq_len = limit if seq_len is None else whole_number("seq_len", seq_len)
+        if seq_len > limit:
+            raise ValueError(f"seq_len ({seq_len}) is past the model's max_seq_len ({limit}).")
+        return seq_len
 
     def _need_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
