@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from . import bench, machine, models, plot, tables
+from . import bench, generate, machine, models, plot, tables, train
 from .output import printable
 
 app = typer.Typer(
@@ -14,8 +14,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(models.train)
-app.command()(models.generate)
+app.command()(train.train)
+app.command()(generate.generate)
 app.command("eval")(models.evaluate)
 app.command()(tables.fit)
 app.command()(tables.predict)

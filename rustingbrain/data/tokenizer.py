@@ -1,10 +1,7 @@
 """Text to ids and back, on the `tokenizers` library, so that every tokenizer here is also a Hugging Face one."""
 
 import json
-import re
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
-from itertools import islice
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +9,7 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
 from ..checks import whole_number
+from .encoding import Encoder, cut_at_words
 from .text import StrPath
 
 KINDS = ("bpe", "byte", "char")
@@ -24,20 +22,6 @@ _LEAD, _SUFFIX = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 _WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+{_SUFFIX}|{_LEAD}{_UPPER}+{_LOWER}*{_SUFFIX}"
 SPLIT = _WORDS + r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 
-_PIECE = 1 << 14
-_PIECES_AT_ONCE = 128
-_WORD_START = re.compile(r"(?<=\w)(?= \w)|(?<=\S\n)(?=\w)")
-
-
-def _pieces(text: str) -> Iterator[str]:
-    """Cut where a word starts, which no token spans. The library then works in parallel, and in bounded memory."""
-    start = 0
-    while start < len(text):
-        match = _WORD_START.search(text, start + _PIECE)
-        stop = match.start() if match else len(text)
-        yield text[start:stop]
-        start = stop
-
 
 def _byte_symbols() -> list[str]:
     """Byte-level tokenizers write a visible byte as itself, and the others as the characters from 256 on."""
@@ -46,7 +30,7 @@ def _byte_symbols() -> list[str]:
     return [chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(N_BYTES)]
 
 
-class Tokenizer:
+class Tokenizer(Encoder):
     """Make one with `bpe`, `byte`, `char` or `load`."""
 
     def __init__(self, inner: tokenizers.Tokenizer, end_token: str | None = None) -> None:
@@ -81,7 +65,7 @@ class Tokenizer:
             initial_alphabet=_byte_symbols(),
             show_progress=False,
         )
-        inner.train_from_iterator((piece for text in texts for piece in _pieces(text)), trainer)
+        inner.train_from_iterator((piece for text in texts for piece in cut_at_words(text)), trainer)
         return cls(inner)
 
     @classmethod
@@ -127,44 +111,6 @@ class Tokenizer:
     @property
     def vocab_size(self) -> int:
         return int(self.ids[-1]) + 1
-
-    def encode(self, text: str) -> np.ndarray:
-        """int32 ids, with no special token added."""
-        if not isinstance(text, str):
-            raise ValueError(f"A tokenizer encodes a str, not {type(text).__name__}.")
-        pieces, parts = (
-            _pieces(text) if len(text) > _PIECE and self._allows_cuts else iter([text]),
-            [np.empty(0, np.int32)],
-        )
-        while batch := list(islice(pieces, _PIECES_AT_ONCE)):
-            try:
-                encodings = self.inner.encode_batch_fast(batch, add_special_tokens=False)
-            except Exception:  # the library does not say which character
-                self._name_unknown_character("".join(batch))
-                raise
-            parts += [np.array(encoding.ids, np.int32) for encoding in encodings]
-        return np.concatenate(parts)
-
-    @cached_property
-    def _allows_cuts(self) -> bool:
-        """Not if the start of a text is special, as for tokenizers that put a space there."""
-        spec = json.loads(self.inner.to_str())
-        pipeline = json.dumps([spec["normalizer"], spec["pre_tokenizer"]])
-        return not re.search(r'"(Prepend|Metaspace|Strip|Precompiled)"|"add_prefix_space": true', pipeline)
-
-    def _name_unknown_character(self, text: str) -> None:
-        for char in dict.fromkeys(text):
-            try:
-                self.inner.encode(char)
-            except Exception:
-                raise ValueError(
-                    f"The tokenizer has no token for the character {char!r} (U+{ord(char):04X})."
-                ) from None
-
-    def encode_texts(self, texts: Sequence[str]) -> np.ndarray:
-        """All texts end to end, with the end token between them if there is one."""
-        between = np.array([] if self.end_id is None else [self.end_id], np.int32)
-        return np.concatenate([between[:0], *[part for text in texts for part in (between, self.encode(text))][1:]])
 
     def decode(self, ids: Iterable[int]) -> str:
         return self.inner.decode([int(i) for i in ids], skip_special_tokens=False)

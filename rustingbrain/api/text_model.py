@@ -1,0 +1,35 @@
+"""What the parts of the public language model share."""
+
+from ..checks import whole_number
+from ..data.tokenizer import Tokenizer
+from ..models.transformer import Transformer
+
+
+class TextModel(Transformer):
+    """A transformer with its tokenizer."""
+
+    _tokenizer: Tokenizer | None = None
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self._tokenizer
+
+    @tokenizer.setter
+    def tokenizer(self, tokenizer: Tokenizer | None) -> None:
+        if tokenizer is not None and tokenizer.vocab_size > self.config.vocab_size:
+            raise ValueError(
+                f"The tokenizer has {tokenizer.vocab_size} tokens, more than vocab_size ({self.config.vocab_size})."
+            )
+        self._tokenizer = tokenizer
+
+    def _need_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise ValueError("The model has no tokenizer. Call fit first, or set lm.tokenizer.")
+        return self.tokenizer
+
+    def _checked_seq_len(self, seq_len: int | None) -> int:
+        limit = self.config.max_seq_len
+        seq_len = limit if seq_len is None else whole_number("seq_len", seq_len)
+        if seq_len > limit:
+            raise ValueError(f"seq_len ({seq_len}) is past the model's max_seq_len ({limit}).")
+        return seq_len
