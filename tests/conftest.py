@@ -8,6 +8,14 @@ from rustingbrain import cli
 WORDS = ["the", "cat", "dog", "sat", "ran", "on", "under", "a", "mat", "tree", "quickly", "and", "then", "slept"]
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _token_cache(tmp_path_factory):
+    """Keeps token files out of the user's cache folder, in subprocesses too."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RUSTINGBRAIN_TOKEN_CACHE", str(tmp_path_factory.mktemp("tokens")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def story():
     rng = random.Random(0)

@@ -1,10 +1,39 @@
 """Cuts a stream of tokens into windows."""
 
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import lru_cache
+from typing import TypeAlias
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from ..backends.operands import IGNORED
+
+Batch: TypeAlias = tuple[np.ndarray, np.ndarray]
+
+_BLOCK = 1024
+"""Windows whose places are worked out together."""
+_ROUNDS = 8
+_PREFETCH_TOKENS = 1 << 18
+
+
+def shuffled(indices: np.ndarray, n: int, keys: np.ndarray) -> np.ndarray:
+    """Where the permutation of range(n) that `keys` (uint64) stand for sends `indices`. It is never stored.
+
+    A Feistel network permutes the numbers below a power of four. Those that land at n or above go through it again.
+    """
+    half = max(2, ((n - 1).bit_length() + 1) // 2)
+    places, outside = indices.astype(np.uint64), np.arange(len(indices))
+    while outside.size:
+        left, right = np.divmod(places[outside], 1 << half)
+        for key in keys:
+            mixed = (right + key) * 0xBF58476D1CE4E5B9
+            left, right = right, left ^ ((mixed ^ mixed >> 31) * 0x94D049BB133111EB >> 64 - half)
+        places[outside] = left << half | right
+        outside = outside[places[outside] >= n]
+    return places.astype(np.int64)
 
 
 class Batches:
@@ -19,27 +48,70 @@ class Batches:
         self.tokens, self.batch_size, self.seq_len, self._seed = tokens, batch_size, seq_len, seed
         # Leaving up to one window's room lets each epoch cut the text at other places.
         self._per_epoch = max(1, len(tokens) // seq_len - 1)
+        self._windows = sliding_window_view(tokens, seq_len + 1)
         self._starts = lru_cache(maxsize=2)(self._shuffled_starts)
 
-    def _shuffled_starts(self, epoch: int) -> np.ndarray:
+    def _shuffled_starts(self, epoch: int, block: int) -> np.ndarray:
         rng = np.random.default_rng([*self._seed, epoch])
         shift = rng.integers(len(self.tokens) - self._per_epoch * self.seq_len)
-        return shift + rng.permutation(self._per_epoch) * self.seq_len
+        indices = np.arange(block * _BLOCK, min((block + 1) * _BLOCK, self._per_epoch))
+        keys = rng.integers(1 << 64, size=_ROUNDS, dtype=np.uint64)
+        if self._per_epoch <= _BLOCK:
+            return shift + rng.permutation(indices) * self.seq_len
+        return shift + shuffled(indices, self._per_epoch, keys) * self.seq_len
 
-    def __call__(self, step: int) -> tuple[np.ndarray, np.ndarray]:
-        places = (divmod(step * self.batch_size + row, self._per_epoch) for row in range(self.batch_size))
-        starts = np.array([self._starts(epoch)[index] for epoch, index in places])
-        ids = self.tokens[starts[:, None] + np.arange(self.seq_len + 1)]
-        return ids[:, :-1], ids[:, 1:]
+    def rows(self, step: int, n_steps: int) -> np.ndarray:
+        """int32 [n_steps, batch_size, seq_len + 1]: the sequences of `step` and the steps after it."""
+        row, stop, starts = step * self.batch_size, (step + n_steps) * self.batch_size, []
+        while row < stop:
+            epoch, index = divmod(row, self._per_epoch)
+            starts.append(self._starts(epoch, index // _BLOCK)[index % _BLOCK :][: stop - row])
+            row += len(starts[-1])
+        return self._windows[np.concatenate(starts)].astype(np.int32).reshape(n_steps, self.batch_size, -1)
+
+    def __call__(self, step: int) -> Batch:
+        return _shifted(self.rows(step, 1)[0])
 
 
-def windows(tokens: np.ndarray, seq_len: int) -> tuple[np.ndarray, np.ndarray]:
+def _shifted(ids: np.ndarray) -> Batch:
+    return ids[:, :-1], ids[:, 1:]
+
+
+@contextmanager
+def prefetched(batches: Batches) -> Iterator[Callable[[int], Batch]]:
+    """Yields a stand-in for `batches` that reads the coming steps in a thread, so that no step waits for the disk.
+
+    Small steps are read hundreds at a time: waking a thread for each would take a core from the kernels.
+    """
+    n_steps = max(1, min(_PREFETCH_TOKENS, len(batches.tokens)) // (batches.batch_size * batches.seq_len))
+    groups: dict[int, Future[np.ndarray]] = {}
+    reader = ThreadPoolExecutor(1, "rustingbrain-prefetch")
+
+    def batch(step: int) -> Batch:
+        nonlocal groups
+        group, index = divmod(step, n_steps)
+        groups = {g: groups.get(g) or reader.submit(batches.rows, g * n_steps, n_steps) for g in (group, group + 1)}
+        return _shifted(groups[group].result()[index])
+
+    try:
+        yield batch
+    finally:
+        reader.shutdown(cancel_futures=True)
+
+
+def windows(tokens: np.ndarray, seq_len: int) -> Batch:
     """Inputs and targets that predict every token but the first exactly once. The last window is padded."""
+    return sample_windows(tokens, seq_len, max(len(tokens), 1) + seq_len)
+
+
+def sample_windows(tokens: np.ndarray, seq_len: int, most_tokens: int) -> Batch:
+    """Evenly spaced `windows` of about most_tokens in all, or every one if they are fewer. It reads only those."""
     n = max(len(tokens) - 1, 0)
     seq_len = max(min(seq_len, n), 1)
-    padding = 0, -n % seq_len
-    inputs, targets = np.pad(tokens[:n], padding), np.pad(tokens[1:], padding, constant_values=IGNORED)
-    return inputs.reshape(-1, seq_len), targets.reshape(-1, seq_len)
+    stride = max(1, -(-(n + -n % seq_len) // most_tokens))
+    places = np.arange(0, n, stride * seq_len)[:, None] + np.arange(seq_len + 1)
+    ids, real = tokens[np.minimum(places, n)].astype(np.int32), places[:, 1:] <= n
+    return np.where(real, ids[:, :-1], 0), np.where(real, ids[:, 1:], IGNORED)
 
 
 def spread_sample(batch: tuple[np.ndarray, np.ndarray], most_tokens: int) -> tuple[np.ndarray, np.ndarray]:

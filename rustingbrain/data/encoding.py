@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import islice
 
@@ -46,6 +46,11 @@ class Encoder:
                 raise
             parts += [np.array(encoding.ids, np.int32) for encoding in encodings]
         return np.concatenate(parts)
+
+    def encode_parts(self, parts: Iterable[str]) -> Iterator[tuple[np.ndarray, int]]:
+        """The ids of one text that arrives in parts, a stretch at a time, each with its bytes of UTF-8."""
+        text = "".join(parts)
+        yield self.encode(text), len(text.encode())
 
     @cached_property
     def _allows_cuts(self) -> bool:

@@ -1,10 +1,11 @@
 """Reads the texts that a model trains on or is measured on."""
 
+import json
 import os
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 StrPath: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = StrPath | Iterable[StrPath]
@@ -39,6 +40,16 @@ def _read(file: Path, encoding: str) -> str:
     if "\0" in text:
         raise ValueError(f"{file} is binary, not text: it holds NUL bytes. {advice} utf-16-le.")
     return text.removeprefix("\ufeff")
+
+
+def json_lines(file: Path, encoding: str = "utf-8") -> Iterator[tuple[int, Any]]:
+    """The value on each line that is not blank, with the line's number."""
+    for number, line in enumerate(_read(file, encoding).split("\n"), 1):
+        if line.strip():
+            try:
+                yield number, json.loads(line)
+            except ValueError as error:
+                raise ValueError(f"{file}, line {number}: not JSON ({error}).") from None
 
 
 def hold_out(texts: list[str], fraction: float) -> tuple[list[str], list[str]]:
