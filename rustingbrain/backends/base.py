@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from .operands import FLOAT32, Array, DType, Flat, Heads, RouterLoss, Routing, Weight, wide_dtype
+from .operands import FLOAT32, Array, DType, Flat, Heads, Int8Weight, RouterLoss, Routing, Weight, wide_dtype
+from .quantizing import quantize
 
 _ALWAYS_ACTIVE = nullcontext()
 
@@ -74,6 +75,11 @@ class Backend(ABC):
     def rounded(self, value: Array, dtype: DType) -> Array | None:
         """The narrow copy of master weights that products in `dtype` read, or None if they need none."""
         return None if value.dtype == dtype else value.astype(dtype)
+
+    def quantized(self, host: np.ndarray, dtype: DType) -> Int8Weight:
+        """A matrix or stack in 8 bits, for forward products in `dtype`. Every backend gives it the same values."""
+        codes, scales = quantize(host)
+        return Int8Weight(self.borrow(codes), self.borrow(scales), host.shape, dtype)
 
     def active(self) -> AbstractContextManager[Any]:
         """Kernels and `xp` code run inside this, which selects the device. It nests."""
@@ -242,7 +248,7 @@ class Backend(ABC):
     ) -> None:
         """Cross-entropy of x @ head.T, forward and (unless dx is None) backward, a chunk of rows at a time."""
         rows = len(x)
-        n_chunks = -(-rows * len(head.value) * x.dtype.itemsize // self.logits_bytes)
+        n_chunks = -(-rows * head.shape[0] * x.dtype.itemsize // self.logits_bytes)
         size = -(-rows // n_chunks)
         for start in range(0, rows, size):
             chunk = slice(start, start + size)

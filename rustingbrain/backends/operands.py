@@ -33,7 +33,7 @@ class Weight:
     """A matrix [out, in], or a stack of them [experts, out, in], with the forms that products read."""
 
     value: Array
-    """The master copy, wide."""
+    """The master copy, wide. A matrix that was stored in bfloat16 has no wider copy until it is trained."""
     rounded: Array | None = None
     """The same in the activations' type, if that is narrower and the backend keeps such a copy."""
     layouts: dict[Any, Any] = field(default_factory=dict)
@@ -42,6 +42,38 @@ class Weight:
     @property
     def operand(self) -> Array:
         return self.value if self.rounded is None else self.rounded
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.value.shape
+
+
+GROUP = 64
+"""So many neighbours in a row of an `Int8Weight` share a scale."""
+
+
+class Int8Weight(Weight):
+    """A matrix or stack for inference only. Each element is a code from -127 to 127 times its group's scale.
+
+    `value` multiplies that out anew each time, so every kernel can read one; tuned kernels read the codes.
+    """
+
+    def __init__(self, codes: Array, scales: Array, shape: tuple[int, ...], dtype: DType) -> None:
+        """codes are int8 [rows, groups, GROUP], with zeros past a row's end, and scales float32 [rows, groups]."""
+        self.codes, self.scales, self._shape, self.dtype, self.layouts = codes, scales, shape, dtype, {}
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    @property
+    def value(self) -> Array:
+        return self.rows(slice(None)).reshape(self.shape)
+
+    def rows(self, index: Any) -> Array:
+        """Those rows, counted through the whole stack, in the activations' type."""
+        products = self.codes[index].astype(FLOAT32) * self.scales[index][:, :, None]
+        return products.reshape(len(products), -1)[:, : self.shape[-1]].astype(self.dtype, order="C")
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,7 @@ class Transformer(nn.Model):
         block: BlockType = Block,
         threads: int | None = None,
         weights: WeightSource | None = None,
+        quantize: str | None = None,
     ) -> None:
         if not isinstance(config, LmConfig):
             raise ValueError(f"config must be an LmConfig, not {type(config).__name__}.")
@@ -78,7 +79,7 @@ class Transformer(nn.Model):
         self.layers = [block(config, layer) for layer in range(config.n_layers)]
         self.norm = nn.RmsNorm(config.d_model, config.norm_eps)
         self.head = self.embedding if config.tie_embeddings else nn.Dense(config.d_model, config.vocab_size)
-        super().__init__(backend, precision, seed, threads, weights)
+        super().__init__(backend, precision, seed, threads, weights, quantize=quantize)
         self._rope_tables: dict[int, Array] = {}
         self._indices: dict[tuple[int, ...], Array] = {}
 

@@ -8,12 +8,15 @@ from typing import Any
 import numpy as np
 
 from ..backends import Backend, choose_backend, choose_dtype
-from ..backends.operands import Array, Weight, wide_dtype
+from ..backends.operands import BFLOAT16, Array, Weight, wide_dtype
 from ..checks import whole_number
 from .tape import Pass
 
 WeightSource = Callable[[str, tuple[int, ...]], np.ndarray]
-"""Gives the stored parameter of that name and shape, in place of a random start."""
+"""Gives the stored parameter of that name and shape, in place of a random start.
+
+A model in bfloat16 keeps a matrix that arrives in bfloat16 as it is, until a Trainer makes it trainable.
+"""
 
 
 @dataclass(eq=False)
@@ -24,6 +27,8 @@ class Parameter:
     mean: float = 0.0
     std: float = 0.0
     trainable: bool = True
+    quantizable: bool = True
+    """False keeps a matrix exact in a quantized model."""
     weight: Weight = field(init=False, repr=False)
 
     @property
@@ -83,7 +88,11 @@ class Model(Module):
         threads: int | None = None,
         weights: WeightSource | None = None,
         tiny: bool = False,
+        quantize: str | None = None,
     ) -> None:
+        if quantize not in (None, "int8"):
+            raise ValueError(f'quantize must be "int8" or None, not {quantize!r}.')
+        self.quantize = quantize
         self.seed = whole_number("seed", seed, least=0)
         self.backend, self.backend_reason = choose_backend(backend, threads, tiny)
         self.asked = dict(backend=backend, threads=threads)
@@ -94,9 +103,24 @@ class Model(Module):
         with self.backend.active():
             for name, parameter in self.parameters().items():
                 host = parameter.draw(rng) if weights is None else weights(name, parameter.shape)
-                value = self.backend.asarray(host, wide_dtype(self.dtype))
-                rounded = self.backend.rounded(value, self.dtype) if parameter.is_matrix else None
-                parameter.weight = Weight(value, rounded)
+                parameter.weight = self._placed(parameter, host)
+
+    def _placed(self, parameter: Parameter, host: np.ndarray) -> Weight:
+        if parameter.is_matrix and parameter.quantizable and self.quantize:
+            return self.backend.quantized(host, self.dtype)
+        if parameter.is_matrix and host.dtype == self.dtype == BFLOAT16:
+            value = self.backend.asarray(host)
+            return Weight(value, value)
+        value = self.backend.asarray(host, wide_dtype(self.dtype))
+        return Weight(value, self.backend.rounded(value, self.dtype) if parameter.is_matrix else None)
+
+    def refuse_if_quantized(self, action: str) -> None:
+        """`action` is a participle, such as "trained"."""
+        if self.quantize:
+            raise ValueError(
+                f"A model with quantize={self.quantize!r} is for inference only, and cannot be {action}. "
+                "Load it without quantize."
+            )
 
     @property
     def precision(self) -> str:
@@ -108,11 +132,14 @@ class Model(Module):
         return f"Backend {self.backend.name} ({self.backend_reason}), {self.precision}: {self.backend.describe()}"
 
     def state_dict(self) -> dict[str, np.ndarray]:
-        """A copy of every parameter, by name."""
-        return {name: self.backend.to_numpy(parameter.value) for name, parameter in self.parameters().items()}
+        """A wide copy of every parameter, by name."""
+        with self.backend.active():
+            copies = ((name, self.backend.to_numpy(parameter.value)) for name, parameter in self.parameters().items())
+            return {name: copy.astype(wide_dtype(self.dtype), copy=False) for name, copy in copies}
 
     def load_state_dict(self, weights: Mapping[str, Any]) -> None:
         """Overwrite every parameter. Nothing changes unless all names and shapes fit."""
+        self.refuse_if_quantized("given other weights")
         parameters = self.parameters()
         if odd := sorted(parameters.keys() ^ weights.keys()):
             problem = "lack" if odd[0] in parameters else "have the unknown name"
@@ -123,9 +150,13 @@ class Model(Module):
                 raise ValueError(f"{name} has shape {arrays[name].shape}, but the model needs {parameter.shape}.")
         with self.backend.active():
             for name, parameter in parameters.items():
-                weight = parameter.weight
-                weight.value[...] = self.backend.asarray(arrays[name])
-                if weight.rounded is not None:
+                weight, array = parameter.weight, arrays[name]
+                if weight.value.dtype == BFLOAT16 and not np.array_equal(array.astype(BFLOAT16), array):
+                    # 16 bits no longer hold it. A trainer's recorded step holds its old address, and must notice.
+                    parameter.weight, self.storage = self._placed(parameter, array), None
+                    continue
+                weight.value[...] = self.backend.asarray(array, weight.value.dtype)
+                if weight.rounded is not None and weight.rounded is not weight.value:
                     weight.rounded[...] = weight.value
                 weight.layouts.clear()
 
