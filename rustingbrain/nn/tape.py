@@ -5,11 +5,11 @@ last record that needs it has run.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..backends import Backend
-from ..backends.operands import Array, DType
+from ..backends.operands import Array, DType, Routing
 
 Backward = Callable[..., Sequence[Array | None]]
 """From the gradient of each output (None if it went unused) to the gradient of each input."""
@@ -34,6 +34,10 @@ class Pass:
     first_row: int = 0
     """This micro-batch's place in the whole batch, so that dropout does not depend on the split."""
     dropout_sites: int = 0
+    recompute: int = 0
+    """So many of the model's blocks keep only their inputs, and run again in the backward."""
+    routings: list[Routing] | None = None
+    """Given a list, each layer of experts adds its choices to it."""
     _records: list[tuple[Backward, list[Node | None], list[Node]]] = field(default_factory=list)
 
     @property
@@ -50,6 +54,27 @@ class Pass:
             self._records.append((backward, [x.node if x else None for x in inputs], [y.node for y in tensors]))
         return tensors
 
+    def recomputed(self, function: Callable[..., Sequence["Tensor"]], *inputs: "Tensor | None") -> list["Tensor"]:
+        """function(*inputs), recorded as one operation whose backward runs it again, with the same dropout."""
+        start, kept = replace(self, _records=[]), [x and (x.data, x.constant) for x in inputs]
+
+        def call(run: Pass) -> tuple[list[Tensor | None], Sequence[Tensor]]:
+            tensors = [x and Tensor(x[0], run, constant=x[1]) for x in kept]
+            return tensors, function(*tensors)
+
+        def backward(*arrived: Array | None) -> list[Array | None]:
+            tensors, outputs = call(start)
+            for output, gradient in zip(outputs, arrived, strict=True):
+                self._collect(output.node, gradient)
+            del outputs
+            start.backward()
+            return [x and x.node.gradient for x in tensors]
+
+        unrecorded = replace(start, gradients=None)
+        outputs = call(unrecorded)[1]
+        self.dropout_sites = unrecorded.dropout_sites
+        return self.record(backward, inputs, *(y.data for y in outputs))
+
     def backward(self) -> None:
         """Play the tape, once the loss has given its input a gradient."""
         while self._records:
@@ -60,8 +85,11 @@ class Pass:
         if arrived[0] is None and all(gradient is None for gradient in arrived):
             return
         for node, gradient in zip(inputs, backward(*arrived), strict=True):
-            if node is not None and gradient is not None:
-                node.gradient = gradient if node.gradient is None else self.backend.add(node.gradient, gradient)
+            self._collect(node, gradient)
+
+    def _collect(self, node: Node | None, gradient: Array | None) -> None:
+        if node is not None and gradient is not None:
+            node.gradient = gradient if node.gradient is None else self.backend.add(node.gradient, gradient)
 
 
 @dataclass(eq=False, slots=True)
@@ -73,6 +101,15 @@ class Tensor:
     node: Node = field(default_factory=Node)
     constant: bool = False
     """Nobody wants its gradient."""
+    remake: Callable[[], Array] | None = None
+    """Gives `data` again in one cheap pass, from arrays that the tape holds anyway."""
+
+    def kept(self) -> Callable[[], Array]:
+        """What a record holds to have `data` in its backward."""
+        data = self.data
+        if self.remake and self.run.backend.remakes(data.shape, data.dtype):
+            return self.remake
+        return lambda: data
 
     def __add__(self, other: "Tensor") -> "Tensor":
         if self.data.shape != other.data.shape:
