@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from .operands import FLOAT32, Array, DType, Flat, Heads, Int8Weight, RouterLoss, Routing, Weight, wide_dtype
+from .operands import FLOAT32, Array, DType, Flat, Heads, Int8Weight, LowRank, RouterLoss, Routing, Weight, wide_dtype
 from .quantizing import quantize
 
 _ALWAYS_ACTIVE = nullcontext()
@@ -121,6 +121,16 @@ class Backend(ABC):
         """Overwrites dx, unless it is None. dy and dx have x's type."""
 
     @abstractmethod
+    def low_rank(self, x: Array, adapter: LowRank, y: Array) -> Array:
+        """Returns hidden = scale * x @ a.T, in x's type, and adds each piece's hidden @ b to its span of y."""
+
+    @abstractmethod
+    def low_rank_backward(
+        self, dy: Array, x: Array, hidden: Array, adapter: LowRank, da: Array, db: Array, dx: Array | None
+    ) -> None:
+        """Adds to dx, unless it is None."""
+
+    @abstractmethod
     def embedding(self, ids: Array, table: Weight, dtype: DType) -> Array:
         """The rows of table [vocab, width] at ids [rows]."""
 
@@ -178,14 +188,17 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def attention(self, qkv: Array, heads: Heads, seq_len: int) -> tuple[Array, Array]:
+    def attention(self, qkv: Array, heads: Heads, seq_len: int, reach: Array | None = None) -> tuple[Array, Array]:
         """Causal softmax(q k.T / sqrt(head_dim)) v, [rows, q_width].
 
-        Also returns the scores' logsumexp, wide [batch, n_heads, seq_len], for the backward.
+        Also returns the scores' logsumexp, wide [batch, n_heads, seq_len], for the backward. reach, int32 [rows], is
+        for heads without a window: a key is seen by its own row and by so many of those that follow in its sequence.
         """
 
     @abstractmethod
-    def attention_backward(self, dy: Array, qkv: Array, y: Array, lse: Array, heads: Heads, seq_len: int) -> Array: ...
+    def attention_backward(
+        self, dy: Array, qkv: Array, y: Array, lse: Array, heads: Heads, seq_len: int, reach: Array | None = None
+    ) -> Array: ...
 
     @abstractmethod
     def store_kv(self, qkv: Array, positions: Array, cache: Array, heads: Heads) -> None:

@@ -1,5 +1,6 @@
 """What kernels are given besides plain arrays."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, TypeAlias
@@ -74,6 +75,29 @@ class Int8Weight(Weight):
         """Those rows, counted through the whole stack, in the activations' type."""
         products = self.codes[index].astype(FLOAT32) * self.scales[index][:, :, None]
         return products.reshape(len(products), -1)[:, : self.shape[-1]].astype(self.dtype, order="C")
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """An adapter's matrices. Each span (first column, width) of the layer's output has a *piece* of both."""
+
+    a: Weight
+    """[spans * rank, in]."""
+    b: Weight
+    """[rank, the spans' widths together]."""
+    spans: tuple[tuple[int, int], ...]
+    scale: float
+
+    @property
+    def rank(self) -> int:
+        return len(self.b.value)
+
+    def pieces(self) -> Iterator[tuple[slice, slice, slice]]:
+        """Each piece's rows of a, columns of b, and columns of the output."""
+        left, rank = 0, self.rank
+        for i, (start, width) in enumerate(self.spans):
+            yield slice(i * rank, (i + 1) * rank), slice(left, left + width), slice(start, start + width)
+            left += width
 
 
 @dataclass(frozen=True)

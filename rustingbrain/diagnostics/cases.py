@@ -14,6 +14,7 @@ import numpy as np
 
 from ..backends.operands import ACTIVATIONS, IGNORED, LOSSES, Flat, Heads, RouterLoss, Routing, Status
 from ..nn import Tensor, ops
+from ..nn.lora import Adapter
 from .rig import Rig
 
 
@@ -27,6 +28,14 @@ class Case:
 def _dense(rig: Rig, rows: int, n_in: int, n_out: int, bias: bool = False, wide: bool = False) -> Tensor:
     weight = rig.parameter("weight", n_out, n_in)
     return ops.dense(rig.tensor("x", rows, n_in), weight, rig.parameter("bias", n_out) if bias else None, wide)
+
+
+def _low_rank(rig: Rig, rows: int, n_in: int, rank: int, widths: tuple[int, ...], gap: int = 0) -> Tensor:
+    """The spans have `gap` columns before each and after the last."""
+    starts = [sum(widths[:i]) + gap * (i + 1) for i in range(len(widths) + 1)]
+    adapter = Adapter(n_in, list(zip(starts, widths, strict=False)), rank, scale=0.3)
+    adapter.a, adapter.b = rig.parameter("a", *adapter.a.shape), rig.parameter("b", *adapter.b.shape)
+    return ops.dense(rig.tensor("x", rows, n_in), rig.parameter("weight", starts[-1], n_in), adapter=adapter)
 
 
 def _embedding(rig: Rig, rows: int, vocab: int, width: int) -> Tensor:
@@ -69,11 +78,18 @@ def _dropout(rig: Rig, rows: int, width: int) -> Tensor:
     return ops.dropout(rig.tensor("x", rows, width), 0.3)
 
 
-def _attention(rig: Rig, batch: int, seq: int, heads: Heads, spread: float = 1.0) -> Tensor:
+def _attention(rig: Rig, batch: int, seq: int, heads: Heads, spread: float = 1.0, example: int = 0) -> Tensor:
+    """With `example`, sequences are packed: a start that all rows see, and then examples of up to that length."""
     angles = rig.rng.uniform(0, 2 * math.pi, (seq, heads.head_dim // 2))
     table = rig.backend.asarray(np.concatenate([np.cos(angles), np.sin(angles)], axis=1).astype(np.float32), rig.wide)
     qkv = rig.tensor("qkv", batch * seq, heads.width, std=spread)
-    return ops.attention(qkv, heads, seq, rig.indices(np.arange(batch * seq) % seq), table)
+    places, reach = np.arange(batch * seq) % seq, None
+    if example:
+        left = np.concatenate([np.arange(n)[::-1] for n in rig.rng.integers(1, example + 1, batch * seq)])[
+            : batch * seq
+        ]
+        reach = rig.indices(np.minimum(np.where(places < example // 4, seq, left), seq - 1 - places))
+    return ops.attention(qkv, heads, seq, rig.indices(places), table, reach)
 
 
 def _cached_attention(rig: Rig, lengths: tuple[int, ...], heads: Heads) -> None:
@@ -198,6 +214,13 @@ CASES = [
         dict(rows=2311, n_in=19, n_out=83),
         dict(rows=11, n_in=24, n_out=2311),
     ),
+    *_cases(
+        _low_rank,
+        dict(rows=1, n_in=2, rank=2, widths=(2,)),
+        dict(rows=37, n_in=19, rank=3, widths=(5, 67), gap=3),
+        dict(rows=263, n_in=130, rank=24, widths=(134, 22, 22), gap=5),
+        dict(rows=25, n_in=64, rank=70, widths=(64, 64)),
+    ),
     *_cases(_embedding, dict(rows=1, vocab=1, width=1), dict(rows=67, vocab=13, width=131)),
     *_cases(_add, dict(rows=1, width=1), dict(rows=37, width=131)),
     *_cases(
@@ -238,6 +261,9 @@ CASES = [
         dict(batch=1, seq=67, heads=Heads(2, 1, 16, window=3)),
         dict(batch=1, seq=601, heads=Heads(1, 1, 16)),
         dict(batch=1, seq=19, heads=Heads(1, 1, 258)),
+        dict(batch=2, seq=67, heads=Heads(2, 1, 16), example=3),
+        dict(batch=2, seq=331, heads=Heads(1, 1, 16), example=45),
+        dict(batch=1, seq=331, heads=Heads(1, 1, 16), example=200),
     ),
     *_cases(
         _cached_attention,

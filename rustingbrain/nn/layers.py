@@ -3,6 +3,7 @@
 from ..backends.operands import Array
 from ..checks import number
 from . import ops
+from .lora import Adapter
 from .module import Module, Parameter
 from .tape import Pass, Tensor
 
@@ -10,14 +11,16 @@ INIT_STD = 0.02
 
 
 class Dense(Module):
-    """x @ weight.T + bias."""
+    """x @ weight.T + bias, plus what its adapter adds, if it has one."""
+
+    adapter: Adapter | None = None
 
     def __init__(self, n_in: int, n_out: int, bias: bool = False, std: float = INIT_STD) -> None:
         self.weight = Parameter((n_out, n_in), std=std)
         self.bias = Parameter((n_out,)) if bias else None
 
     def __call__(self, x: Tensor) -> Tensor:
-        return ops.dense(x, self.weight, self.bias)
+        return ops.dense(x, self.weight, self.bias, adapter=self.adapter)
 
 
 class Embedding(Module):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -11,6 +11,8 @@ from ..backends import Backend, choose_backend, choose_dtype
 from ..backends.operands import BFLOAT16, Array, Weight, wide_dtype
 from ..checks import whole_number
 from .tape import Pass
+
+Found = TypeVar("Found")
 
 WeightSource = Callable[[str, tuple[int, ...]], np.ndarray]
 """Gives the stored parameter of that name and shape, in place of a random start.
@@ -53,13 +55,13 @@ class Parameter:
         return values
 
 
-def _walk(name: str, value: object) -> Iterator[tuple[str, Parameter]]:
-    if isinstance(value, Parameter):
+def _walk(name: str, value: object, kind: type[Found]) -> Iterator[tuple[str, Found]]:
+    if isinstance(value, kind):
         yield name, value
     elif isinstance(value, Module | dict | list | tuple):
         members = vars(value) if isinstance(value, Module) else value
         for key, member in members.items() if isinstance(members, dict) else enumerate(members):
-            yield from _walk(f"{name}.{key}" if name else str(key), member)
+            yield from _walk(f"{name}.{key}" if name else str(key), member, kind)
 
 
 class Module:
@@ -67,10 +69,14 @@ class Module:
 
     def parameters(self) -> dict[str, Parameter]:
         """By dotted name. A shared parameter appears once, under its first name."""
-        names: dict[Parameter, str] = {}
-        for name, parameter in _walk("", self):
-            names.setdefault(parameter, name)
-        return {name: parameter for parameter, name in names.items()}
+        return self.find(Parameter)
+
+    def find(self, kind: type[Found]) -> dict[str, Found]:
+        """The same for its layers of one kind."""
+        names: dict[Found, str] = {}
+        for name, found in _walk("", self, kind):
+            names.setdefault(found, name)
+        return {name: found for found, name in names.items()}
 
     @property
     def n_parameters(self) -> int:

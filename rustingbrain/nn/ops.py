@@ -1,11 +1,13 @@
 """Kernels as differentiable operations: each runs a forward kernel and records the backward one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ..backends.operands import Array, Heads, RouterLoss, Routing
+from .lora import Adapter
 from .module import Parameter
-from .tape import Pass, Tensor
+from .tape import Backward, Pass, Tensor
 
 
 def op(forward: Callable[..., Array], backward: Callable[..., Any]) -> Callable[..., Tensor]:
@@ -41,31 +43,55 @@ def op(forward: Callable[..., Array], backward: Callable[..., Any]) -> Callable[
     return apply
 
 
+def _record(
+    run: Pass, backward: Backward, inputs: Sequence[Tensor | None], learns: bool, *outputs: Array
+) -> list[Tensor]:
+    """`run.record`, unless the operation `learns` nothing and neither does anything before it."""
+    if learns or not run.training or any(x and not x.constant for x in inputs):
+        return run.record(backward, inputs, *outputs)
+    return [Tensor(output, run, constant=True) for output in outputs]
+
+
 def _check_width(x: Tensor, parameter: Parameter) -> None:
     """Tuned kernels trust their shapes, and a user's own block can get one wrong."""
     if x.data.ndim != 2 or x.data.shape[1] != parameter.shape[-1]:
         raise ValueError(f"A layer that takes rows of width {parameter.shape[-1]} was given shape {x.data.shape}.")
 
 
-def dense(x: Tensor, weight: Parameter, bias: Parameter | None = None, wide: bool = False) -> Tensor:
+def dense(
+    x: Tensor, weight: Parameter, bias: Parameter | None = None, wide: bool = False, adapter: Adapter | None = None
+) -> Tensor:
     _check_width(x, weight)
     run, data, constant = x.run, x.data, x.constant
+    y = run.backend.dense(data, weight.weight, bias.value if bias else None, wide)
+    hidden = run.backend.low_rank(data, adapter.operands, y) if adapter else None
+    dweight, dbias = run.gradient(weight), run.gradient(bias)
 
     def backward(dy: Array) -> tuple[Array | None]:
         dx = None if constant else run.backend.empty(data.shape, data.dtype)
-        run.backend.dense_backward(dy, data, weight.weight, run.gradient(weight), run.gradient(bias), dx)
+        run.backend.dense_backward(dy, data, weight.weight, dweight, dbias, dx)
+        if adapter:
+            da, db = (_total(run, matrix) for matrix in (adapter.a, adapter.b))
+            run.backend.low_rank_backward(dy, data, hidden, adapter.operands, da, db, dx)
         return (dx,)
 
-    return run.record(backward, [x], run.backend.dense(data, weight.weight, bias.value if bias else None, wide))[0]
+    return _record(run, backward, [x], dweight is not None or dbias is not None or adapter is not None, y)[0]
+
+
+def _total(run: Pass, parameter: Parameter) -> Array:
+    """Where its gradient collects, to be dropped if it is frozen."""
+    total = run.gradient(parameter)
+    return run.backend.zeros(parameter.shape, parameter.value.dtype) if total is None else total
 
 
 def embedding(run: Pass, ids: Array, table: Parameter) -> Tensor:
+    dtable = run.gradient(table)
+
     def backward(dy: Array) -> tuple[()]:
-        if (dtable := run.gradient(table)) is not None:
-            run.backend.embedding_backward(dy, ids, dtable)
+        run.backend.embedding_backward(dy, ids, dtable)
         return ()
 
-    return run.record(backward, [], run.backend.embedding(ids, table.weight, run.dtype))[0]
+    return _record(run, backward, [], dtable is not None, run.backend.embedding(ids, table.weight, run.dtype))[0]
 
 
 def rms_norm(x: Tensor, branch: Tensor | None, gain: Parameter, eps: float) -> tuple[Tensor, Tensor]:
@@ -81,7 +107,7 @@ def rms_norm(x: Tensor, branch: Tensor | None, gain: Parameter, eps: float) -> t
             dx = run.backend.rms_norm_backward(dy, dtotal, total, scale, gain.value, run.gradient(gain))
         return dx, dx
 
-    residual, normed = run.record(backward, [x, branch], total, y)
+    residual, normed = _record(run, backward, [x, branch], run.gradient(gain) is not None, total, y)
     return residual, normed
 
 
@@ -90,7 +116,7 @@ def columns(x: Tensor, widths: list[int], piece: int) -> list[Tensor]:
     run, rows, xp = x.run, len(x.data), x.run.backend.xp
     starts = [sum(widths[:i]) for i in range(len(widths))]
     parts = [xp.ascontiguousarray(x.data[:, s : s + w]).reshape(-1, piece) for s, w in zip(starts, widths, strict=True)]
-    return run.record(lambda *dparts: (xp.concatenate([d.reshape(rows, -1) for d in dparts], axis=1),), [x], *parts)
+    return _record(run, lambda *ds: (xp.concatenate([d.reshape(rows, -1) for d in ds], axis=1),), [x], False, *parts)
 
 
 def joined(parts: list[Tensor], rows: int) -> Tensor:
@@ -102,7 +128,7 @@ def joined(parts: list[Tensor], rows: int) -> Tensor:
     def backward(dy: Array) -> list[Array]:
         return [part.data for part in columns(Tensor(dy, Pass(run.backend, run.dtype)), widths, piece)]
 
-    return run.record(backward, parts, whole)[0]
+    return _record(run, backward, parts, False, whole)[0]
 
 
 def activate(z: Tensor, name: str) -> Tensor:
@@ -116,7 +142,7 @@ def activate(z: Tensor, name: str) -> Tensor:
 def swiglu(gate_up: Tensor, row_scale: Tensor | None = None) -> Tensor:
     run, arrays = gate_up.run, (gate_up.data, row_scale.data if row_scale else None)
     y = run.backend.swiglu(*arrays)
-    return run.record(lambda dy: run.backend.swiglu_backward(dy, *arrays), [gate_up, row_scale], y)[0]
+    return _record(run, lambda dy: run.backend.swiglu_backward(dy, *arrays), [gate_up, row_scale], False, y)[0]
 
 
 def dropout(x: Tensor, rate: float) -> Tensor:
@@ -125,37 +151,45 @@ def dropout(x: Tensor, rate: float) -> Tensor:
         return x
     run.dropout_sites += 1
     mask = rate, run.dropout_key, run.dropout_sites, run.first_row
-    return run.record(lambda dy: (run.backend.dropout(dy, *mask),), [x], run.backend.dropout(x.data, *mask))[0]
+    return _record(run, lambda dy: (run.backend.dropout(dy, *mask),), [x], False, run.backend.dropout(x.data, *mask))[0]
 
 
-def attention(qkv: Tensor, heads: Heads, seq_len: int, positions: Array, table: Array) -> Tensor:
-    """RoPE, which overwrites qkv, and then causal attention."""
+def attention(
+    qkv: Tensor, heads: Heads, seq_len: int, positions: Array, table: Array, reach: Array | None = None
+) -> Tensor:
+    """RoPE, which overwrites qkv, and then causal attention. `reach` takes the place of a window."""
+    heads = heads if reach is None else replace(heads, window=None)
     run, data = qkv.run, qkv.data
     run.backend.rope(data, positions, table, heads)
-    y, lse = run.backend.attention(data, heads, seq_len)
+    y, lse = run.backend.attention(data, heads, seq_len, reach)
 
     def backward(dy: Array) -> tuple[Array]:
-        dqkv = run.backend.attention_backward(dy, data, y, lse, heads, seq_len)
+        dqkv = run.backend.attention_backward(dy, data, y, lse, heads, seq_len, reach)
         run.backend.rope(dqkv, positions, table, heads, inverse=True)
         return (dqkv,)
 
-    return run.record(backward, [qkv], y)[0]
+    return _record(run, backward, [qkv], False, y)[0]
 
 
 def route(logits: Tensor, k: int, renormalise: bool, loss: RouterLoss | None) -> tuple[Routing, Tensor]:
     """The routing, and its gates as a tensor."""
     run = logits.run
     routing = run.backend.route(logits.data, k, renormalise)
-    (gates,) = run.record(lambda d: (run.backend.route_backward(d, routing, loss, run.dtype),), [logits], routing.gates)
-    return routing, gates
+
+    def backward(dgates: Array) -> tuple[Array]:
+        return (run.backend.route_backward(dgates, routing, loss, run.dtype),)
+
+    return routing, _record(run, backward, [logits], False, routing.gates)[0]
 
 
 def _expert_product(
     x: Tensor, weight: Parameter, routing: Routing, forward: Callable[..., Array], backward: Callable[..., Array]
 ) -> Tensor:
     _check_width(x, weight)
-    run, operands = x.run, (x.data, weight.weight, routing)
-    return run.record(lambda dy: (backward(dy, *operands, run.gradient(weight)),), [x], forward(*operands))[0]
+    operands, dweight = (x.data, weight.weight, routing), x.run.gradient(weight)
+    return _record(x.run, lambda dy: (backward(dy, *operands, dweight),), [x], dweight is not None, forward(*operands))[
+        0
+    ]
 
 
 def expert_dense(x: Tensor, weight: Parameter, routing: Routing) -> Tensor:

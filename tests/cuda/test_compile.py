@@ -39,11 +39,12 @@ def train(backend, dtype, config, optimizer=None):
     trainer.evaluate(ids, ids)
 
 
-def attend(backend, dtype, heads):
+def attend(backend, dtype, heads, packed=False):
     qkv, positions = backend.empty((512, heads.width), dtype), backend.empty((512,), np.int32)
     backend.rope(qkv, positions, backend.empty((512, heads.head_dim), FLOAT32), heads)
-    y, lse = backend.attention(qkv, heads, 512)
-    backend.attention_backward(y, qkv, y, lse, heads, 512)
+    reach = positions if packed else None
+    y, lse = backend.attention(qkv, heads, 512, reach)
+    backend.attention_backward(y, qkv, y, lse, heads, 512, reach)
     cache = backend.empty((1, 512, 2 * heads.kv_width), dtype)
     backend.store_kv(qkv, positions, cache, heads)
     backend.cached_attention(qkv[:1], positions[:1], cache, heads)
@@ -63,6 +64,7 @@ WORKLOADS = {
     "moe top 1": partial(train, config=replace(MOE, experts_per_token=1), optimizer=SGD()),
     **{f"head {size}": partial(attend, heads=Heads(12, 4, size)) for size in (16, 32, 48, 64, 128, 256)},
     **{f"head {size} window": partial(attend, heads=Heads(8, 8, size, 200)) for size in (64, 128)},
+    **{f"head {size} packed": partial(attend, heads=Heads(12, 4, size), packed=True) for size in (64, 128)},
 }
 
 

@@ -9,6 +9,7 @@ from .dense import DenseKernels
 from .elementwise import ElementwiseKernels
 from .experts import ExpertKernels
 from .loss import LossKernels
+from .low_rank import LowRankKernels
 from .norm import NormKernels
 from .routing import RoutingKernels
 from .update import UpdateKernels
@@ -21,6 +22,7 @@ class CpuBackend(
     ElementwiseKernels,
     ExpertKernels,
     LossKernels,
+    LowRankKernels,
     NormKernels,
     RoutingKernels,
     UpdateKernels,

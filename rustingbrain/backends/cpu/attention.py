@@ -54,6 +54,25 @@ def _block(start: int, seq_len: int, window: int) -> tuple[int, int, int]:
 
 
 @helper
+def _window(reach: Array, row: int, window: int) -> int:
+    """How many queries see the key in that row."""
+    return reach[row] + 1 if reach.size else window
+
+
+@helper
+def _run(reach: Array, top: int, low: int, start: int, stop: int) -> tuple[int, int]:
+    """The next keys to work on from `low`, by pairs: at most KEYS, and none that falls short of query `start`."""
+    if not reach.size or low >= start:
+        return low, min(low + KEYS, stop)
+    while low < start and low + max(reach[top + low], reach[top + low + 1] + 1) < start:
+        low += 2
+    for high in range(low + 2, min(low + KEYS, start), 2):
+        if high + max(reach[top + high], reach[top + high + 1] + 1) < start:
+            return low, high
+    return low, min(low + KEYS, stop)
+
+
+@helper
 def _seen(value: Any, key: int, query: int, window: int, fill: float) -> Any:
     """value in the lanes whose query, counting from `query`, sees this key."""
     if key <= query and query + LANES <= key + window:
@@ -80,7 +99,7 @@ def _mix(a: Any, heads: Array, first: int, depth: int, add: bool, out: Array) ->
 
 @kernel
 def _forward(
-    task: int, thread: int, qkv: Array, values: Array, shape: Shape, y: Array, lse: Array, scratch: Any
+    task: int, thread: int, qkv: Array, values: Array, reach: Array, shape: Shape, y: Array, lse: Array, scratch: Any
 ) -> None:
     n_heads, n_kv_heads, n, seq_len, window = shape
     q_panel, scores, weights, weight_panel = (
@@ -97,23 +116,31 @@ def _forward(
     count, first, stop = _block(start, seq_len, window)
 
     pack_columns(q_panel, 0, qkv, (top + start, top + stop, head * n, head * n + n))
-    _scores(qkv, top + first, (n_heads + kv_head) * n, stop - first, at(q_panel), n, count, at(scores))
     for j in range(0, count, LANES):
-        peak = splat(-math.inf)
-        for key in range(first, min(stop, start + j + LANES)):
-            peak = maximum(_seen(load(at(scores, key - first), j, PANEL), key, start + j, window, -math.inf), peak)
-        store(peaks, j, PANEL, peak * scale)
+        store(peaks, j, PANEL, -math.inf)
         store(sums, j, PANEL, 0)
+    high = first = _run(reach, top, first, start, stop)[0]
+    while high < stop:
+        low, high = _run(reach, top, high, start, stop)
+        _scores(qkv, top + low, (n_heads + kv_head) * n, high - low, at(q_panel), n, count, at(scores, low - first))
+        for j in range(0, count, LANES):
+            peak = splat(-math.inf)
+            for key in range(low, min(high, start + j + LANES)):
+                score = load(at(scores, key - first), j, PANEL)
+                peak = maximum(_seen(score, key, start + j, _window(reach, top + key, window), -math.inf), peak)
+            store(peaks, j, PANEL, maximum(peak * scale, load(peaks, j, PANEL)))
 
-    for low in range(first, stop, KEYS):
-        size = min(KEYS, stop - low)
+    high = first
+    while high < stop:
+        low, high = _run(reach, top, high, start, stop)
+        size = high - low
         for j in range(0, count, LANES):
             peak, total = load(peaks, j, PANEL), load(sums, j, PANEL)
             for key in range(low, low + size):
                 weight = splat(0)
                 if key < start + j + LANES:
                     weight = exp(load(at(scores, key - first), j, PANEL) * scale - peak)
-                    weight = _seen(weight, key, start + j, window, 0)
+                    weight = _seen(weight, key, start + j, _window(reach, top + key, window), 0)
                     total += weight
                 store(at(weights, key - low), j, PANEL, weight)
             store(sums, j, PANEL, total)
@@ -135,7 +162,7 @@ def _backward(
 
     Work comes in pairs. Side 0 is queries, keys and scores; side 1 is dy, values and the weights.
     """
-    (dy, qkv, y, lse, keys), (n_heads, n_kv_heads, n, seq_len, window) = saved, shape
+    (dy, qkv, y, lse, keys, reach), (n_heads, n_kv_heads, n, seq_len, window) = saved, shape
     across, along, wide, narrow = scratch[0][thread], scratch[1][thread], scratch[2][thread], scratch[3][thread]
     dscore_panel, dq, means = scratch[4][thread], scratch[5][thread], at(scratch[6], thread)
     pair, part = divmod(task, n_parts)
@@ -157,8 +184,10 @@ def _backward(
                 dot += load(at(dy, top + start + i, head * n), j, n) * load(at(y, top + start + i, head * n), j, n)
             means[i] = sum_lanes(dot)
 
-        for low in range(first, stop, KEYS):
-            size = min(KEYS, stop - low)
+        high = first = _run(reach, top, first, start, stop)[0]
+        while high < stop:
+            low, high = _run(reach, top, high, start, stop)
+            size = high - low
             for side in range(2):
                 column = (n_heads + side * n_kv_heads + kv_head) * n
                 _scores(qkv, top + low, column, size, at(across, side), n, count, at(wide, side))
@@ -170,7 +199,7 @@ def _backward(
                     weight = dscore = splat(0)
                     if low + i < start + j + LANES:
                         weight = exp(load(at(wide, 0, i), j, count) * scale - known)
-                        weight = _seen(weight, low + i, start + j, window, 0)
+                        weight = _seen(weight, low + i, start + j, _window(reach, top + low + i, window), 0)
                         dscore = weight * scale * (load(at(wide, 1, i), j, count) - mean)
                     store(at(narrow, 0, i), j, PANEL, dscore)
                     store(at(narrow, 1, i), j, PANEL, weight)
@@ -209,7 +238,7 @@ class AttentionKernels(CpuBase):
     def rope(self, qkv: Array, positions: Array, table: Array, heads: Heads, inverse: bool = False) -> None:
         self._by_rows(_rope, qkv, positions, table, heads.n_heads + heads.n_kv_heads, -1.0 if inverse else 1.0)
 
-    def attention(self, qkv: Array, heads: Heads, seq_len: int) -> tuple[Array, Array]:
+    def attention(self, qkv: Array, heads: Heads, seq_len: int, reach: Array | None = None) -> tuple[Array, Array]:
         batch, n, dtype, shape = len(qkv) // seq_len, heads.head_dim, qkv.dtype, _shape(heads, seq_len)
         values = self._packed_heads(qkv, heads.q_width + heads.kv_width, shape)
         y, lse = self.empty((len(qkv), heads.q_width), dtype), self.empty((batch, heads.n_heads, seq_len), FLOAT32)
@@ -221,10 +250,13 @@ class AttentionKernels(CpuBase):
             self._scratch(PANEL, n),  # mixed
             self._scratch(2, PANEL),  # peaks and sums
         )
-        _forward(self.threads, count_panels(seq_len) * batch * heads.n_heads, qkv, values, shape, y, lse, scratch)
+        n_tasks, reach = count_panels(seq_len) * batch * heads.n_heads, NO_ROWS if reach is None else reach
+        _forward(self.threads, n_tasks, qkv, values, reach, shape, y, lse, scratch)
         return y, lse
 
-    def attention_backward(self, dy: Array, qkv: Array, y: Array, lse: Array, heads: Heads, seq_len: int) -> Array:
+    def attention_backward(
+        self, dy: Array, qkv: Array, y: Array, lse: Array, heads: Heads, seq_len: int, reach: Array | None = None
+    ) -> Array:
         n, dtype, shape = heads.head_dim, qkv.dtype, _shape(heads, seq_len)
         keys = self._packed_heads(qkv, heads.q_width, shape)
         n_parts = min(-(-4 * self.threads // len(keys)), count_panels(seq_len) * heads.group)
@@ -238,7 +270,8 @@ class AttentionKernels(CpuBase):
             self._scratch(PANEL, n),  # dq
             self._scratch(PANEL),  # means
         )
-        _backward(self.threads, len(dkv), (dy, qkv, y, lse, keys), shape, n_parts, dqkv, dkv, scratch)
+        saved = dy, qkv, y, lse, keys, NO_ROWS if reach is None else reach
+        _backward(self.threads, len(dkv), saved, shape, n_parts, dqkv, dkv, scratch)
         self._by_rows(_sum_parts, dqkv, dkv, shape, n_parts)
         return dqkv
 

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+import numpy as np
 import triton
 import triton.language as tl
 from triton.language import constexpr
@@ -36,6 +37,8 @@ LARGEST_HEAD = 256
 """No tile of a larger head fits in shared memory, so the portable kernels take those."""
 SAMPLE_BATCH, SAMPLE_SEQ_LEN = 2, 150
 """More than the largest tile, and a multiple of none."""
+SAMPLE_EXAMPLE = 37
+"""The length of the examples in a packed sample."""
 CUDNN_SAMPLE_SEQ_LEN = 256
 """cuDNN plans by shape, so it is checked on a length of the kind that it is given."""
 
@@ -91,12 +94,14 @@ def _options(heads: Heads, tile: Tile) -> dict[str, Any]:
     return shape | tile.options()
 
 
-def _sample(dtype: DType, heads: Heads, backward: bool, seq_len: int) -> Sample:
+def _sample(dtype: DType, heads: Heads, backward: bool, seq_len: int, packed: bool) -> Sample:
     portable, qkv = NumpyBackend(), random_array(dtype, SAMPLE_BATCH * seq_len, heads.width)
-    y, lse = portable.attention(qkv, heads, seq_len)
+    left = np.arange(len(qkv), dtype=np.int32)[::-1] % seq_len
+    shape: Any = (heads, seq_len, left % SAMPLE_EXAMPLE) if packed else (heads, seq_len)
+    y, lse = portable.attention(qkv, *shape)
     if not backward:
-        return Sample((qkv, heads, seq_len), (y, lse))
-    arguments = random_array(dtype, *y.shape), qkv, y, lse, heads, seq_len
+        return Sample((qkv, *shape), (y, lse))
+    arguments: Any = (random_array(dtype, *y.shape), qkv, y, lse, *shape)
     return Sample(arguments, (portable.attention_backward(*arguments),))
 
 
@@ -112,15 +117,17 @@ class AttentionKernels(TritonKernels):
         shape, sign = (len(qkv), (heads.q_width + heads.kv_width) // 2), -1.0 if inverse else 1.0
         self.launch_tiles(_rope, shape, qkv, positions, table, sign, STRIDE=heads.width, HALF=heads.head_dim // 2)
 
-    def attention(self, qkv: Array, heads: Heads, seq_len: int) -> tuple[Array, Array]:
+    def attention(self, qkv: Array, heads: Heads, seq_len: int, reach: Array | None = None) -> tuple[Array, Array]:
         if heads.head_dim > LARGEST_HEAD:
-            return super().attention(qkv, heads, seq_len)
-        return self._best_attention(False, qkv, heads, seq_len)
+            return super().attention(qkv, heads, seq_len, reach)
+        return self._best_attention(False, reach, qkv, heads, seq_len)
 
-    def attention_backward(self, dy: Array, qkv: Array, y: Array, lse: Array, heads: Heads, seq_len: int) -> Array:
+    def attention_backward(
+        self, dy: Array, qkv: Array, y: Array, lse: Array, heads: Heads, seq_len: int, reach: Array | None = None
+    ) -> Array:
         if heads.head_dim > LARGEST_HEAD:
-            return super().attention_backward(dy, qkv, y, lse, heads, seq_len)
-        return self._best_attention(True, dy, qkv, y, lse, heads, seq_len)
+            return super().attention_backward(dy, qkv, y, lse, heads, seq_len, reach)
+        return self._best_attention(True, reach, dy, qkv, y, lse, heads, seq_len)
 
     def store_kv(self, qkv: Array, positions: Array, cache: Array, heads: Heads) -> None:
         batch, capacity, width = cache.shape
@@ -137,12 +144,14 @@ class AttentionKernels(TritonKernels):
         self.launch(flash.cached, grid, qkv, positions, cache, y, cache.shape[1], **_options(heads, tile))
         return y
 
-    def _best_attention(self, backward: bool, *arguments: Any) -> Any:
+    def _best_attention(self, backward: bool, reach: Array | None, *arguments: Any) -> Any:
         first, *_, heads, seq_len = arguments
         kernel = f"attention{' backward' if backward else ''} {first.dtype} {heads.n_heads}/{heads.n_kv_heads}"
         kernel += f"x{heads.head_dim}" + (f" window {heads.window}" if heads.window else "")
         candidates, sample_len = self._flash_candidates(first.dtype, heads, backward), SAMPLE_SEQ_LEN
-        if self._cudnn and self._cudnn.suits(first.dtype, heads, seq_len):
+        if reach is not None:
+            kernel, arguments = f"{kernel} packed", (*arguments, reach)
+        if reach is None and self._cudnn and self._cudnn.suits(first.dtype, heads, seq_len):
             kernel += f" seq {seq_len}"
             sample_len = CUDNN_SAMPLE_SEQ_LEN
             likeliest = next(iter(candidates))
@@ -150,7 +159,7 @@ class AttentionKernels(TritonKernels):
             candidates = {likeliest: candidates[likeliest], "cuDNN": cudnn} | candidates
         else:
             kernel += f" seq up to {max(power_of_two(seq_len), 128)}"
-        sample = partial(_sample, first.dtype, heads, backward, sample_len)
+        sample = partial(_sample, first.dtype, heads, backward, sample_len, reach is not None)
         return self.tuner.choose(kernel, len(first), candidates, sample, lambda: arguments)(*arguments)
 
     def _flash_candidates(self, dtype: DType, heads: Heads, backward: bool) -> dict[str, Candidate]:
@@ -164,19 +173,29 @@ class AttentionKernels(TritonKernels):
         tiles = self.fitting((Tile(m, n, k, warps, stages) for m, k, warps, stages in shapes), shared_bytes)
         return {str(tile): partial(run, tile) for tile in tiles}
 
-    def _flash(self, tile: Tile, qkv: Array, heads: Heads, seq_len: int) -> tuple[Array, Array]:
+    def _flash(
+        self, tile: Tile, qkv: Array, heads: Heads, seq_len: int, reach: Array | None = None
+    ) -> tuple[Array, Array]:
         batch = len(qkv) // seq_len
         y, lse = self.empty((len(qkv), heads.q_width), qkv.dtype), self.empty((batch, heads.n_heads, seq_len), FLOAT32)
         grid = (batch * cdiv(seq_len, tile.m) * heads.n_heads,)
-        self.launch(flash.forward, grid, qkv, y, lse, seq_len, **_options(heads, tile))
+        self.launch(flash.forward, grid, qkv, y, lse, reach, seq_len, **_options(heads, tile))
         return y, lse
 
     def _flash_backward(
-        self, tile: Tile, dy: Array, qkv: Array, y: Array, lse: Array, heads: Heads, seq_len: int
+        self,
+        tile: Tile,
+        dy: Array,
+        qkv: Array,
+        y: Array,
+        lse: Array,
+        heads: Heads,
+        seq_len: int,
+        reach: Array | None = None,
     ) -> Array:
         dqkv, means = self.empty(qkv.shape, qkv.dtype), self.empty(lse.shape, FLOAT32)
         n_tiles, options = len(lse) * cdiv(seq_len, tile.m), _options(heads, tile)
-        shared = lse, means, dqkv, seq_len
+        shared = lse, means, dqkv, reach, seq_len
         self.launch(flash.query_gradient, (n_tiles * heads.n_heads,), dy, qkv, y, *shared, **options)
         self.launch(flash.key_value_gradient, (n_tiles * heads.n_kv_heads,), dy, qkv, *shared, **options)
         return dqkv

@@ -76,3 +76,6 @@ class CupyBackend(PortableBackend):
         stacks = (x.reshape(-1, *x.shape[-2:]) if x.ndim > 3 else x for x in (a, b, out))
         multiply(self.device, *stacks)
         return out
+
+    def _add_product(self, a: Array, b: Array, out: Array) -> None:
+        multiply(self.device, a, b, out, add=True)

@@ -2,7 +2,7 @@
 
 Queries, keys and values are read where they lie in the fused rows, so a shared key head is never repeated. A program
 owns M rows of one head, padded to N columns, and takes K rows of the other side a turn. Scores are kept in units of
-log 2, for the hardware's exp2. WINDOW is None when every earlier key is seen.
+log 2, for the hardware's exp2. WINDOW and `reach` are None when every earlier key is seen.
 """
 
 import math
@@ -14,6 +14,8 @@ from triton.language import constexpr
 from .launch import dot
 
 LOG2_E = constexpr(math.log2(math.e))
+SCAN = constexpr(512)
+"""Keys whose reach is read at a time."""
 
 
 @triton.jit
@@ -36,8 +38,33 @@ def _store(head, values, start, stop, STRIDE, DIM, ROWS, N):
 
 
 @triton.jit
-def _hide(scores, query, key, WINDOW):
+def _last_queries(reach, key, stop):
+    """The last query that sees each key."""
+    return tl.where(key < stop, key + tl.load(reach + key, key < stop, other=0), -1)
+
+
+@triton.jit
+def _gap(reach, first_query, K):
+    """The start and length, in whole tiles, of the first run of keys that no query from `first_query` on sees.
+
+    In a packed sequence that is all between the start that its examples share and the query's own example. The loops
+    step over it by arithmetic, since a branch in them would keep their loads from being pipelined.
+    """
+    low, high = first_query, first_query
+    for start in range(0, first_query, SCAN):
+        key = start + tl.arange(0, SCAN)
+        seen = _last_queries(reach, key, first_query) >= first_query
+        low = tl.minimum(low, tl.min(tl.where(seen, first_query, key), 0))
+        high = tl.minimum(high, tl.min(tl.where(seen & (key > low), key, first_query), 0))
+    low = tl.cdiv(low, K) * K
+    return low, tl.maximum(high // K * K - low, 0)
+
+
+@triton.jit
+def _hide(scores, query, key, reach, stop, WINDOW):
     seen = key <= query
+    if reach is not None:
+        seen &= query <= _last_queries(reach, key, stop)
     if WINDOW is not None:
         seen &= query - key < WINDOW
     return tl.where(seen, scores, float("-inf"))
@@ -51,27 +78,32 @@ def _my_work(seq_len, HEADS, M):
 
 
 @triton.jit
-def _key_range(first_query, WINDOW, K):
-    """Where the keys start that queries from `first_query` on may see, and where their need of a mask starts."""
-    if WINDOW is None:
+def _key_range(first_query, reach, WINDOW, K):
+    """The first key that queries from `first_query` on may see, the first that needs a mask, and their `_gap`."""
+    gap, skipped = 0, 0
+    if reach is not None:
+        first, masked = 0, 0
+        gap, skipped = _gap(reach, first_query, K)
+    elif WINDOW is None:
         first, masked = 0, first_query // K * K
     else:
         first = tl.maximum(first_query - WINDOW + 1, 0) // K * K
         masked = first
-    return first, masked
+    return first, masked, gap, skipped
 
 
 @triton.jit
-def _attend(q, query, keys, values, first_query, stop, STRIDE, DIM, WINDOW, M, N, K):
+def _attend(q, query, keys, values, first_query, stop, reach, STRIDE, DIM, WINDOW, M, N, K):
     """The online softmax of queries at positions `query` [M, 1] over keys below `stop`: results and logsumexp."""
-    first, masked = _key_range(first_query, WINDOW, K)
+    first, masked, gap, skipped = _key_range(first_query, reach, WINDOW, K)
     # The peak starts finite, because a window can hide a whole tile from a row.
     peak, total, y = tl.full([M], -1e30, tl.float32), tl.zeros([M], tl.float32), tl.zeros([M, N], tl.float32)
-    for MASK in tl.static_range(0 if WINDOW is None else 1, 2):
-        for start in range(masked if MASK else first, stop if MASK else masked, K):
+    for MASK in tl.static_range(0 if WINDOW is None and reach is None else 1, 2):
+        for turn in range(masked if MASK else first, stop - skipped if MASK else masked, K):
+            start = turn if reach is None else tl.where(turn < gap, turn, turn + skipped)
             scores = dot(q, tl.trans(_load(keys, start, stop, STRIDE, DIM, K, N)), None)
             if MASK:
-                scores = _hide(scores, query, start + tl.arange(0, K)[None, :], WINDOW)
+                scores = _hide(scores, query, start + tl.arange(0, K)[None, :], reach, stop, WINDOW)
             new_peak = tl.maximum(peak, tl.max(scores, 1) * (LOG2_E * DIM**-0.5))
             weights, fade = tl.exp2(scores * (LOG2_E * DIM**-0.5) - new_peak[:, None]), tl.exp2(peak - new_peak)
             peak, total = new_peak, total * fade + tl.sum(weights, 1)
@@ -84,6 +116,7 @@ def forward(
     qkv,
     y,
     lse,
+    reach,
     seq_len,
     HEADS: constexpr,
     KV_HEADS: constexpr,
@@ -99,7 +132,10 @@ def forward(
     query, rows = start + tl.arange(0, M), qkv + sequence * seq_len * WIDTH
     q = _load(rows + head * DIM, start, seq_len, WIDTH, DIM, M, N)
     keys, stop = rows + (HEADS + head // (HEADS // KV_HEADS)) * DIM, tl.minimum(start + M, seq_len)
-    result, sums = _attend(q, query[:, None], keys, keys + KV_HEADS * DIM, start, stop, WIDTH, DIM, WINDOW, M, N, K)
+    if reach is not None:
+        reach += sequence * seq_len
+    values = keys + KV_HEADS * DIM
+    result, sums = _attend(q, query[:, None], keys, values, start, stop, reach, WIDTH, DIM, WINDOW, M, N, K)
     _store(y + (sequence * seq_len * HEADS + head) * DIM, result, start, seq_len, HEADS * DIM, DIM, M, N)
     tl.store(lse + (sequence * HEADS + head) * seq_len + query, sums, query < seq_len)
 
@@ -126,7 +162,9 @@ def cached(
     q = _load(qkv + sequence * ((HEADS + 2 * KV_HEADS) * DIM) + group, tile * M, GROUP, DIM, DIM, M, N)
     STRIDE: constexpr = 2 * KV_HEADS * DIM
     keys, query = cache + sequence * capacity * STRIDE + kv_head * DIM, tl.full([M, 1], 0, tl.int32) + position
-    result, _ = _attend(q, query, keys, keys + KV_HEADS * DIM, position, position + 1, STRIDE, DIM, WINDOW, M, N, K)
+    result, _ = _attend(
+        q, query, keys, keys + KV_HEADS * DIM, position, position + 1, None, STRIDE, DIM, WINDOW, M, N, K
+    )
     _store(y + sequence * (HEADS * DIM) + group, result, tile * M, GROUP, DIM, DIM, M, N)
 
 
@@ -138,6 +176,7 @@ def query_gradient(
     lse,
     means,
     dqkv,
+    reach,
     seq_len,
     HEADS: constexpr,
     KV_HEADS: constexpr,
@@ -160,14 +199,17 @@ def query_gradient(
     sums = tl.load(lse + statistics, query < seq_len, other=0.0) * LOG2_E
 
     keys, stop = qkv + rows + (HEADS + head // (HEADS // KV_HEADS)) * DIM, tl.minimum(own + M, seq_len)
-    first, masked = _key_range(own, WINDOW, K)
+    if reach is not None:
+        reach += sequence * seq_len
+    first, masked, gap, skipped = _key_range(own, reach, WINDOW, K)
     dq = tl.zeros([M, N], tl.float32)
-    for MASK in tl.static_range(0 if WINDOW is None else 1, 2):
-        for start in range(masked if MASK else first, stop if MASK else masked, K):
+    for MASK in tl.static_range(0 if WINDOW is None and reach is None else 1, 2):
+        for turn in range(masked if MASK else first, stop - skipped if MASK else masked, K):
+            start = turn if reach is None else tl.where(turn < gap, turn, turn + skipped)
             k = _load(keys, start, stop, WIDTH, DIM, K, N)
             exponents = dot(q, tl.trans(k), None) * (LOG2_E * DIM**-0.5) - sums[:, None]
             if MASK:
-                exponents = _hide(exponents, query[:, None], start + tl.arange(0, K)[None, :], WINDOW)
+                exponents = _hide(exponents, query[:, None], start + tl.arange(0, K)[None, :], reach, stop, WINDOW)
             dweights = dot(upstream, tl.trans(_load(keys + KV_HEADS * DIM, start, stop, WIDTH, DIM, K, N)), None)
             dq = dot((tl.exp2(exponents) * (dweights - mean[:, None])).to(k.dtype), k, dq)
     _store(dqkv + rows + head * DIM, dq * DIM**-0.5, own, seq_len, WIDTH, DIM, M, N)
@@ -180,6 +222,7 @@ def key_value_gradient(
     lse,
     means,
     dqkv,
+    reach,
     seq_len,
     HEADS: constexpr,
     KV_HEADS: constexpr,
@@ -201,6 +244,9 @@ def key_value_gradient(
     k, v = _load(qkv + k_at, own, seq_len, WIDTH, DIM, M, N), _load(qkv + v_at, own, seq_len, WIDTH, DIM, M, N)
     dk, dv = tl.zeros([M, N], tl.float32), tl.zeros([M, N], tl.float32)
     stop = seq_len if WINDOW is None else tl.minimum(own + M + WINDOW - 1, seq_len)
+    if reach is not None:
+        reach += sequence * seq_len
+        stop = tl.minimum(tl.max(_last_queries(reach, own + tl.arange(0, M), seq_len), 0) + 1, seq_len)
     # One loop over tiles and heads, masked or not: a second would not leave registers for the two results.
     for turn in range(tl.cdiv(stop - own, K) * GROUP):
         start, head = own + turn // GROUP * K, kv_head * GROUP + turn % GROUP
@@ -210,8 +256,8 @@ def key_value_gradient(
         sums = tl.load(lse + statistics + query, query < seq_len, other=0.0) * LOG2_E
         mean = tl.load(means + statistics + query, query < seq_len, other=0.0)
         exponents = dot(k, tl.trans(q), None) * (LOG2_E * DIM**-0.5) - sums[None, :]
-        if WINDOW is not None or start < own + M:
-            exponents = _hide(exponents, query[None, :], own + tl.arange(0, M)[:, None], WINDOW)
+        if WINDOW is not None or reach is not None or start < own + M:
+            exponents = _hide(exponents, query[None, :], own + tl.arange(0, M)[:, None], reach, seq_len, WINDOW)
         weights = tl.exp2(exponents)
         dv = dot(weights.to(q.dtype), upstream, dv)
         dk = dot((weights * (dot(v, tl.trans(upstream), None) - mean[None, :])).to(q.dtype), q, dk)

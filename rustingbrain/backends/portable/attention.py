@@ -50,17 +50,19 @@ class AttentionKernels(Backend):
         a, b = x[..., :half], x[..., half:]
         qkv[:, :rotated] = self.xp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=2).reshape(len(qkv), -1)
 
-    def attention(self, qkv: Array, heads: Heads, seq_len: int) -> tuple[Array, Array]:
+    def attention(self, qkv: Array, heads: Heads, seq_len: int, reach: Array | None = None) -> tuple[Array, Array]:
         xp = self.xp
         q, k, v = _split(qkv, heads, seq_len)
         y, lse = xp.empty(q.shape, qkv.dtype), xp.empty(q.shape[:4], wide_dtype(qkv.dtype))
         for rows, keys in _blocks(heads, seq_len):
-            distance = xp.arange(rows.start, rows.stop)[:, None] - xp.arange(keys.start, keys.stop)
+            distance = self._distance(rows, keys, reach, seq_len)
             y[:, :, rows], lse[:, :, rows] = self._attend(q[:, :, rows], k[:, :, keys], v[:, :, keys], distance, heads)
         lse = lse.transpose(0, 1, 3, 2).reshape(len(q), heads.n_heads, seq_len)
         return xp.ascontiguousarray(_by_row(y)), xp.ascontiguousarray(lse)
 
-    def attention_backward(self, dy: Array, qkv: Array, y: Array, lse: Array, heads: Heads, seq_len: int) -> Array:
+    def attention_backward(
+        self, dy: Array, qkv: Array, y: Array, lse: Array, heads: Heads, seq_len: int, reach: Array | None = None
+    ) -> Array:
         xp = self.xp
         q, k, v = _split(qkv, heads, seq_len)
         dq, dk, dv = (xp.zeros(part.shape, lse.dtype) for part in (q, k, v))
@@ -68,7 +70,7 @@ class AttentionKernels(Backend):
         mean_dweight = (self.widen(dy) * self.widen(_by_head(y, heads, seq_len))).sum(axis=-1, keepdims=True)
         lse = lse.reshape(*q.shape[:2], heads.group, seq_len, 1).transpose(0, 1, 3, 2, 4)
         for rows, keys in _blocks(heads, seq_len):
-            distance = xp.arange(rows.start, rows.stop)[:, None] - xp.arange(keys.start, keys.stop)
+            distance = self._distance(rows, keys, reach, seq_len)
             weights = _matrices(xp.exp(self._scores(q[:, :, rows], k[:, :, keys], distance, heads) - lse[:, :, rows]))
             q_rows, dy_rows = _matrices(q[:, :, rows]), _matrices(dy[:, :, rows])
             dweights = self.matmul(dy_rows, v[:, :, keys, 0].swapaxes(2, 3))
@@ -90,6 +92,13 @@ class AttentionKernels(Backend):
         distance = positions[:, None, None, None] - self.xp.arange(capacity)
         y, _ = self._attend(_by_head(qkv[:, : heads.q_width], heads, 1), k, v, distance, heads)
         return _by_row(y).astype(qkv.dtype, order="C", copy=False)
+
+    def _distance(self, rows: slice, keys: slice, reach: Array | None, seq_len: int) -> Array:
+        """How far each key lies back. One that does not reach a query counts as lying ahead of it."""
+        distance = self.xp.arange(rows.start, rows.stop)[:, None] - self.xp.arange(keys.start, keys.stop)
+        if reach is None:
+            return distance
+        return self.xp.where(distance <= reach.reshape(-1, 1, 1, seq_len)[..., keys], distance, -1)
 
     def _scores(self, q: Array, k: Array, distance: Array, heads: Heads) -> Array:
         """[batch, kv head, query, group, key]. distance [..., query, key] is how far each key lies back."""

@@ -1,0 +1,57 @@
+"""Low-rank adapters (LoRA): a frozen Dense layer plus a thin product that trains in its place."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from ..backends.operands import LowRank, wide_dtype
+from .module import Model, Module, Parameter
+
+
+class Adapter(Module):
+    """Adds scale * x @ A.T @ B.T to each of some spans (first column, width) of a Dense layer's output.
+
+    Every span has its own A and B, as the projections in a fused matrix do in PEFT. `a` stacks the As, and `b` has the
+    transposed Bs side by side.
+    """
+
+    def __init__(self, n_in: int, spans: Sequence[tuple[int, int]], rank: int, scale: float) -> None:
+        self.spans, self.scale = tuple(spans), float(scale)
+        # PEFT draws A uniformly within 1 / sqrt(n_in), which has this deviation. B starts at zero.
+        self.a = Parameter((len(spans) * rank, n_in), std=1 / math.sqrt(3 * n_in))
+        self.b = Parameter((rank, sum(width for _, width in spans)))
+
+    @property
+    def operands(self) -> LowRank:
+        return LowRank(self.a.weight, self.b.weight, self.spans, self.scale)
+
+
+def adapters(model: Module) -> dict[str, Adapter]:
+    """By the name of the weight that each one adapts."""
+    return {name.removesuffix("adapter") + "weight": found for name, found in model.find(Adapter).items()}
+
+
+def base_parameters(model: Module) -> dict[str, Parameter]:
+    """The model's parameters without those of its adapters."""
+    added = {parameter for adapter in adapters(model).values() for parameter in (adapter.a, adapter.b)}
+    return {name: parameter for name, parameter in model.parameters().items() if parameter not in added}
+
+
+def merged_weight(model: Model, parameter: Parameter, adapter: Adapter | None) -> np.ndarray:
+    """A host copy. With an adapter it is wide, since rounding to 16 bits would drop much of a small change."""
+    weight = model.backend.to_numpy(parameter.value)
+    if adapter is None:
+        return weight
+    weight = weight.astype(wide_dtype(model.dtype), copy=False)
+    a, b = (model.backend.to_numpy(matrix.value) for matrix in (adapter.a, adapter.b))
+    for ranks, columns, outputs in adapter.operands.pieces():
+        weight[outputs] += (adapter.scale * b[:, columns].T) @ a[ranks]
+    return weight
+
+
+def merged_weights(model: Model) -> Iterator[tuple[str, np.ndarray]]:
+    """By name and one at a time, the weights of a model without adapters that computes the same."""
+    found = adapters(model)
+    for name, parameter in base_parameters(model).items():
+        yield name, merged_weight(model, parameter, found.get(name))
