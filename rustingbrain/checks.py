@@ -1,7 +1,7 @@
 """Checks of the values that users pass, with messages that name the parameter and what it allows."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from numbers import Integral, Real
 
 
@@ -27,3 +27,13 @@ def one_of(name: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
     return value
+
+
+def known_names(kind: str, names: Iterable[str], choices: Collection[str]) -> None:
+    for name in names:
+        if name not in choices:
+            from difflib import get_close_matches
+
+            nearest = get_close_matches(str(name)[:100], choices, n=1, cutoff=0.5)
+            advice = f"Did you mean {nearest[0]!r}?" if nearest else f"There are {', '.join(choices)}."
+            raise ValueError(f"{name!r} is not a known {kind}. {advice}")

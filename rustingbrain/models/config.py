@@ -1,9 +1,12 @@
 """What defines a language model's shape."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated
 
-from ..backends.operands import Heads
 from ..checks import number, whole_number
+
+if TYPE_CHECKING:
+    from ..backends.operands import Heads
 
 MOST_LAYERS, MOST_EXPERTS, MOST_SIZE = 1024, 1024, 1 << 24
 
@@ -36,37 +39,30 @@ class LmConfig:
     A field left at None follows the others, also after `dataclasses.replace`.
     """
 
-    vocab_size: int
-    d_model: int
-    n_layers: int
-    n_heads: int
-    n_kv_heads: int | None = None
-    """By default n_heads."""
-    d_ff: int | None = None
-    """By default 8/3 of d_model, rounded up to a multiple of 64."""
-    max_seq_len: int = 1024
-    head_dim: int | None = None
-    """By default d_model / n_heads."""
-    tie_embeddings: bool = True
-    qkv_bias: bool = False
-    qk_norm: bool = False
-    norm_eps: float = 1e-5
-    rope_base: float = 10000.0
-    rope_scaling: RopeScaling | None = None
-    sliding_window: int | None = None
-    dropout: float = 0.0
-    """On the embeddings and on each branch before it joins the residual stream."""
-    n_experts: int = 0
-    """0 is a dense model."""
-    experts_per_token: int = 2
-    expert_d_ff: int | None = None
-    """By default d_ff."""
-    moe_layers: tuple[int, ...] | None = None
-    """The layers that have experts; by default all."""
-    renormalise_gates: bool | None = None
-    """By default yes, except with one expert a token, where the router would get no gradient."""
-    balance_loss: float = 0.01
-    router_z_loss: float = 0.001
+    vocab_size: Annotated[int, "The most tokens to have."]
+    d_model: Annotated[int, "The width of the residual stream."]
+    n_layers: Annotated[int, "Blocks of attention and a feed-forward layer."]
+    n_heads: Annotated[int, "Query heads."]
+    n_kv_heads: Annotated[int | None, "Key and value heads, which divide n_heads; unset, as many."] = None
+    d_ff: Annotated[int | None, "The feed-forward width; unset, 8/3 of d_model, rounded up to a multiple of 64."] = None
+    max_seq_len: Annotated[int, "The longest sequence that the model takes."] = 1024
+    head_dim: Annotated[int | None, "Unset, d_model / n_heads."] = None
+    tie_embeddings: Annotated[bool, "The head is the embedding table."] = True
+    qkv_bias: Annotated[bool, "Add biases to queries, keys and values."] = False
+    qk_norm: Annotated[bool, "Normalise each head's queries and keys."] = False
+    norm_eps: Annotated[float, "Added to the mean square in RMSNorm."] = 1e-5
+    rope_base: Annotated[float, "RoPE's theta."] = 10000.0
+    rope_scaling: Annotated[RopeScaling | None, "Slow RoPE's rotations by this factor."] = None
+    sliding_window: Annotated[int | None, "Positions that a token sees, its own included."] = None
+    dropout: Annotated[float, "On the embeddings and on each branch before it joins the residual stream."] = 0.0
+    n_experts: Annotated[int, "Experts in a layer; 0 is a dense model."] = 0
+    experts_per_token: Annotated[int, "Experts that each token goes to."] = 2
+    expert_d_ff: Annotated[int | None, "An expert's width; unset, d_ff."] = None
+    moe_layers: Annotated[tuple[int, ...] | None, "The layers that have experts, counted from 0; unset, all."] = None
+    # With one expert a token, renormalised gates would leave the router without a gradient.
+    renormalise_gates: Annotated[bool | None, "Scale the chosen gates to sum to 1; unset, if there are several."] = None
+    balance_loss: Annotated[float, "The weight of the loss that spreads tokens over the experts."] = 0.01
+    router_z_loss: Annotated[float, "The weight of the loss that keeps the router's logits small."] = 0.001
 
     def __post_init__(self) -> None:
         self._check_each_field()
@@ -114,7 +110,9 @@ class LmConfig:
             object.__setattr__(self, name, value)
 
     @property
-    def heads(self) -> Heads:
+    def heads(self) -> "Heads":
+        from ..backends.operands import Heads  # here, so that the command line lists the fields without NumPy
+
         head_dim = self.head_dim or self.d_model // self.n_heads
         return Heads(self.n_heads, self.n_kv_heads or self.n_heads, head_dim, self.sliding_window)
 
