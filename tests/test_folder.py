@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import safetensors.numpy
 
 import rustingbrain as rb
+from rustingbrain.formats import tensors
 from tests.toys import DENSE, OPTIONS, batch, with_lively_weights
 
 
@@ -61,12 +61,12 @@ def test_a_folder_that_holds_something_else_is_left_alone(tmp_path):
 
 
 def test_a_failed_save_loses_nothing(saved, monkeypatch):
-    def disk_full(_tensors, path, _metadata):
+    def disk_full(path, _layout, _arrays):
         path.write_bytes(b"half")
         raise OSError("No space left on device")
 
     before = snapshot(saved)
-    monkeypatch.setattr(safetensors.numpy, "save_file", disk_full)
+    monkeypatch.setattr(tensors, "write", disk_full)
     for folder in (saved, saved.parent / "new"):
         with pytest.raises(OSError, match="No space"):
             rb.TransformerLm(replace(DENSE, n_layers=1), "numpy").save(folder)

@@ -9,6 +9,8 @@ class TextModel(Transformer):
     """A transformer with its tokenizer."""
 
     _tokenizer: Tokenizer | None = None
+    source: str | None = None
+    """The Hub name or the absolute path that it was loaded from."""
 
     @property
     def tokenizer(self) -> Tokenizer | None:

@@ -10,10 +10,10 @@ import rustingbrain as rb
 from .options import Backend, Encoding, Json, Precision, Threads
 from .output import print_json, print_text
 
-Model = Annotated[Path, Argument(help="A model folder.")]
+Model = Annotated[str, Argument(help="A model folder, or a name on the Hugging Face Hub.")]
 
 
-def language_model(path: Path, backend: str, precision: str, threads: int | None) -> "rb.TransformerLm":
+def language_model(path: str, backend: str, precision: str, threads: int | None) -> "rb.TransformerLm":
     model = rb.load(path, backend, precision, threads=threads)
     if not isinstance(model, rb.TransformerLm):
         raise ValueError(f"{path} holds a {type(model).__name__}, not a language model; see rustingbrain predict.")

@@ -1,15 +1,19 @@
 """Text to ids and back, on the `tokenizers` library, so that every tokenizer here is also a Hugging Face one."""
 
-import json
+import copy
 from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
 from ..checks import whole_number
+from . import chat
 from .encoding import Encoder, cut_at_words
+from .settings import TokenizerSettings
 from .text import StrPath
 
 KINDS = ("bpe", "byte", "char")
@@ -33,15 +37,22 @@ def _byte_symbols() -> list[str]:
 class Tokenizer(Encoder):
     """Make one with `bpe`, `byte`, `char` or `load`."""
 
-    def __init__(self, inner: tokenizers.Tokenizer, end_token: str | None = None) -> None:
+    def __init__(self, inner: tokenizers.Tokenizer, settings: TokenizerSettings | None = None) -> None:
         inner.no_truncation()
         inner.no_padding()
-        self.inner = inner
-        self.end_id: int | None = inner.token_to_id(end_token or END_OF_TEXT)
-        """Follows each text in training when there are several, and ends generation."""
+        self.inner, self.settings = inner, settings or TokenizerSettings()
+        for content, options in self.settings.added_tokens:
+            if inner.token_to_id(content) is None:
+                inner.add_tokens([tokenizers.AddedToken(content, **options)])
         self.ids = np.array(sorted(set(inner.get_vocab().values())), np.int64)
         if not self.ids.size:
             raise ValueError("The tokenizer has no tokens.")
+        listed = [token for token in self.settings.end_ids if token in self.ids]
+        named = inner.token_to_id(self.settings.tokens.get("eos_token", END_OF_TEXT))
+        self.end_id: int | None = named
+        """Follows each text in training when there are several."""
+        self.end_ids: tuple[int, ...] = tuple(dict.fromkeys(listed + ([] if named is None else [named])))
+        """Each ends generation: those of the model's config and generation config, and `end_id`."""
 
     @classmethod
     def bpe(cls, texts: Iterable[str], vocab_size: int) -> "Tokenizer":
@@ -87,26 +98,105 @@ class Tokenizer(Encoder):
 
     @classmethod
     def load(cls, path: StrPath) -> "Tokenizer":
-        """From a tokenizer.json, or a folder that holds one."""
+        """From a tokenizer.json, or a folder that holds one, with the settings that lie beside it."""
         file = Path(path, "tokenizer.json") if Path(path).is_dir() else Path(path)
         if not file.is_file():
             raise FileNotFoundError(f"{file} does not exist. A tokenizer is {', '.join(KINDS)} or a tokenizer.json.")
-        settings = file.with_name("tokenizer_config.json")
+        settings = TokenizerSettings.read(file.parent)
         try:
-            end = json.loads(settings.read_bytes()).get("eos_token") if settings.exists() else None
-            return cls(tokenizers.Tokenizer.from_file(str(file)), end["content"] if isinstance(end, dict) else end)
+            return cls(tokenizers.Tokenizer.from_file(str(file)), settings)
         except Exception as error:  # the library raises nothing more specific
-            raise ValueError(f"{file} or its tokenizer_config.json is damaged or no tokenizer: {error}") from None
+            raise ValueError(f"{file} is damaged or no tokenizer: {error}") from None
 
     def save(self, folder: Path) -> None:
-        settings: dict[str, object] = {
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            "clean_up_tokenization_spaces": False,
-        }
-        if self.end_id is not None:
-            settings["eos_token"] = self.inner.id_to_token(self.end_id)
         (folder / "tokenizer.json").write_text(self.inner.to_str(), "utf-8")
-        (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n", "utf-8")
+        self.settings.write(folder, self._named_tokens, self.special_ids)
+
+    @property
+    def _named_tokens(self) -> dict[str, str]:
+        end = {} if self.end_id is None else {"eos_token": self.inner.id_to_token(self.end_id)}
+        return self.settings.tokens | end
+
+    @property
+    def special_ids(self) -> dict[str, Any]:
+        """The start, end and padding tokens as a model's config lists them."""
+        ids: dict[str, Any] = {}
+        for name in ("bos_token", "pad_token"):
+            token = self.settings.tokens.get(name)
+            ids[f"{name}_id"] = self.settings.generation.get(f"{name}_id", token and self.inner.token_to_id(token))
+        ids["eos_token_id"] = list(self.end_ids) if len(self.end_ids) > 1 else next(iter(self.end_ids), None)
+        return {name: value for name, value in ids.items() if value is not None}
+
+    @cached_property
+    def start_ids(self) -> tuple[int, ...]:
+        """What the tokenizer puts before a text: a start token, or nothing."""
+        if self.inner.post_processor is None:
+            return ()
+        probe = self.inner.encode(self.decode(self.ids[-1:]) or "a")
+        return tuple(probe.ids[: probe.sequence_ids.index(0)])
+
+    def encode_prompt(self, text: str) -> np.ndarray:
+        """`encode`, after the start token if the tokenizer adds one and the text does not begin with it."""
+        ids, start = self.encode(text), np.array(self.start_ids, np.int32)
+        return ids if np.array_equal(ids[: len(start)], start) else np.concatenate([start, ids])
+
+    @property
+    def chat_template(self) -> str | None:
+        return self.settings.chat_template
+
+    def for_chat(self, template: str | None = None) -> "Tokenizer":
+        """A copy whose chat template is `template`, else its own, else the default. What closes an answer is an end."""
+        if template is None and (template := self.chat_template) is None:
+            template = chat.default_template(self.decode(self.start_ids), self._default_closing())
+        other = copy.copy(self)
+        other.settings = self.settings.with_chat_template(template)
+        closing = other._chat().closing
+        if closing in self._markers:
+            other.end_ids = tuple(dict.fromkeys([*self.end_ids, self._markers[closing]]))
+        elif closing == chat.END_OF_TRANSMISSION:
+            other.end_ids = tuple(dict.fromkeys([*self.end_ids, int(self.encode(closing)[-1])]))
+        return other
+
+    def _default_closing(self) -> str:
+        if self.end_ids:
+            return self.decode([self.end_ids[0] if self.end_id is None else self.end_id])
+        if isinstance(self.inner.decoder, decoders.ByteLevel):
+            return chat.END_OF_TRANSMISSION
+        raise ValueError("The tokenizer has no end token, so an answer could never end. Use a bpe or byte tokenizer.")
+
+    @cached_property
+    def _markers(self) -> dict[str, int]:
+        """The tokens that can close a turn, by their text."""
+        special = [i for i, token in self.inner.get_added_tokens_decoder().items() if token.special]
+        return {text: i for i in (*special, *self.end_ids) if (text := self.decode([i]))}
+
+    def _chat(self, **variables: Any) -> chat.Template:
+        if self.chat_template is None:
+            raise ValueError(
+                "The model has no chat template: it continues plain text. Use an instruct model, or fine-tune this one "
+                "on conversations."
+            )
+        ends = [self.decode([token]) for token in self.end_ids]
+        return chat.Template(self.chat_template, self._named_tokens | variables, self._markers.keys(), ends)
+
+    def encode_chat(self, messages: chat.Messages, add_generation_prompt: bool = True, **variables: Any) -> np.ndarray:
+        """int32 ids of messages such as {"role": "user", "content": "Hi"}, by default with the header of an answer.
+
+        The template alone writes start tokens. `variables` go to it, such as `tools` or `enable_thinking`.
+        """
+        return self.encode(self._chat(**variables).render(chat.checked(messages), add_generation_prompt))
+
+    def chat_example(self, messages: chat.Messages, **variables: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The ids of `encode_chat(messages, False)`, and for each whether it is part of an answer or its end marker."""
+        text, spans = self._chat(**variables).answers(chat.checked(messages))
+        try:
+            encoding = self.inner.encode(text, add_special_tokens=False)
+        except Exception:
+            self.encode(text)  # which names the character at fault
+            raise
+        starts, stops = np.array(encoding.offsets).T
+        is_assistant = np.any([(stops > start) & (starts < stop) for start, stop in spans], axis=0)
+        return np.array(encoding.ids, np.int32), is_assistant
 
     @property
     def vocab_size(self) -> int:

@@ -1,28 +1,35 @@
-"""What every model folder has: config.json with a section of ours, and model.safetensors."""
+"""What every model folder has: config.json, with a section of ours unless it is a published one, and weights."""
 
 import json
 import os
-import shutil
+import re
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors
-import safetensors.numpy
 
-from ..nn.module import WeightSource
-from . import destination
+from ..data.settings import read_json
+from . import destination, tensors
 
 FORMAT_VERSION = 1
 SECTION = "rustingbrain"
 """Our key in config.json. transformers keeps it and ignores it."""
 
 CONFIG, WEIGHTS, TOKENIZER = "config.json", "model.safetensors", "tokenizer.json"
-FILES = (WEIGHTS, TOKENIZER, "tokenizer_config.json", "generation_config.json", CONFIG)
+INDEX = "model.safetensors.index.json"
+TOKENIZER_FILES = (
+    TOKENIZER,
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "generation_config.json",
+)
+FILES = (WEIGHTS, INDEX, *TOKENIZER_FILES, CONFIG)
+"""Those that a save replaces or removes, because an old one would be read as part of the new model."""
 
 
 def _holds_model(folder: Path) -> bool:
@@ -64,20 +71,20 @@ def write(
     folder: Path,
     fields: dict[str, Any],
     section: dict[str, Any],
-    tensors: dict[str, np.ndarray],
+    layout: tensors.Layout,
+    arrays: Iterable[np.ndarray],
     overwrite: bool,
     write_more: Callable[[Path], None] | None = None,
 ) -> None:
-    """Tensors must be contiguous, which safetensors needs and does not check."""
+    """`layout` and `arrays` are as for `tensors.write`."""
     check_destination(folder, overwrite)
     fields = fields | {SECTION: {"format_version": FORMAT_VERSION} | section}
     with destination.staged(folder, FILES) as staging:
         (staging / CONFIG).write_text(json.dumps(fields, indent=2, default=np.generic.item) + "\n", "utf-8")
         try:
-            safetensors.numpy.save_file(tensors, staging / WEIGHTS, {"format": "pt"})
-        except safetensors.SafetensorError as error:
+            tensors.write(staging / WEIGHTS, layout, arrays)
+        except OSError as error:
             raise OSError(f"Cannot save to {folder}: {error}") from None
-        shutil.copymode(staging / CONFIG, staging / WEIGHTS)  # the library makes its file private
         if write_more:
             write_more(staging)
 
@@ -86,10 +93,7 @@ def _read_json(folder: Path) -> dict[str, Any]:
     if not (folder / CONFIG).is_file():
         problem = f"has no {CONFIG}" if folder.exists() else "does not exist"
         raise FileNotFoundError(f"{folder} is not a model folder: it {problem}.")
-    try:
-        return dict(json.loads((folder / CONFIG).read_bytes()))
-    except (ValueError, TypeError, RecursionError) as error:
-        raise ValueError(f"{folder / CONFIG} is truncated or damaged: {error}") from None
+    return read_json(folder / CONFIG)
 
 
 @contextmanager
@@ -106,36 +110,31 @@ def blaming_config(folder: Path) -> Iterator[None]:
 def read_config(folder: Path) -> dict[str, Any]:
     fields = _read_json(folder)
     if SECTION not in fields:
-        raise ValueError(f"{folder} was not saved by rustingbrain, and only such models can be opened.")
+        return fields
     with blaming_config(folder):
         if (version := fields[SECTION]["format_version"]) > FORMAT_VERSION:
             raise ValueError(f"format version {version} needs a newer rustingbrain.")
     return fields
 
 
-@contextmanager
-def open_weights(folder: Path) -> Iterator[WeightSource]:
+def weight_files(folder: Path) -> list[str]:
+    """The one file, or the shards that the index names."""
+    if (folder / WEIGHTS).is_file() or not (folder / INDEX).is_file():
+        return [WEIGHTS]
+    homes = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(homes, dict) or not homes:
+        raise ValueError(f"{folder / INDEX} is damaged: it has no weight_map.")
+    for name in homes.values():
+        if not isinstance(name, str) or not re.fullmatch(r"[^/\\:\0]+\.safetensors", name):
+            raise ValueError(f"{folder / INDEX} names {name!r}, which is not a safetensors file in the same folder.")
+    return sorted(set(homes.values()))
+
+
+def open_weights(folder: Path) -> AbstractContextManager[tensors.Stored]:
     """Tensors are read one at a time as they are asked for, and in the end all of them must have been."""
-    path = folder / WEIGHTS
-    if not path.is_file():
-        raise FileNotFoundError(f"{folder} is incomplete: it has no {WEIGHTS}.")
-    try:
-        file = safetensors.safe_open(path, "numpy")
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is truncated or damaged: {error}") from None
-
-    def read(name: str, shape: tuple[int, ...]) -> np.ndarray:
-        if name not in unread:
-            raise ValueError(f"{path} lacks the tensor {name}, which {CONFIG} calls for.")
-        unread.remove(name)
-        stored = file.get_slice(name)
-        if tuple(stored.get_shape()) != shape or stored.get_dtype() not in ("F64", "F32", "BF16", "F16"):
-            found = f"{stored.get_dtype()} {tuple(stored.get_shape())}"
-            raise ValueError(f"{path}: {name} is {found}, but {CONFIG} calls for floats of shape {shape}.")
-        return file.get_tensor(name)
-
-    with file:
-        unread = set(file.keys())
-        yield read
-    if unread:
-        raise ValueError(f"{path} holds the tensor {min(unread)}, which the model in {CONFIG} has no place for.")
+    if not any(folder.glob("*.safetensors")) and (pickles := sorted(folder.glob("pytorch_model*.bin"))):
+        raise ValueError(
+            f"{pickles[0]} is a pickle, which can run code and is never opened. "
+            f"Save the model again with transformers, which writes {WEIGHTS}."
+        )
+    return tensors.opened([folder / name for name in weight_files(folder)], CONFIG)

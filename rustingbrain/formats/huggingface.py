@@ -18,11 +18,12 @@ Piece = tuple[str, int | None]
 """A stored tensor's name, and its number of rows if it is one of several that we keep fused."""
 
 
-def family(config: LmConfig, has_tokenizer: bool) -> str:
+def family(config: LmConfig, qwen2_tokenizer: bool = True) -> str:
+    """`qwen2_tokenizer` is false for a model whose tokenizer splits text in another way than Qwen2's."""
     moe = [config.has_experts(layer) for layer in range(config.n_layers)]
     if config.qkv_bias:
         # transformers puts Qwen2's own text pipeline in place of any tokenizer that it finds in a Qwen2 folder.
-        return OWN_TYPE if any(moe) or config.qk_norm or has_tokenizer else "qwen2"
+        return OWN_TYPE if any(moe) or config.qk_norm or not qwen2_tokenizer else "qwen2"
     if config.qk_norm:
         return "qwen3_moe" if any(moe) else "qwen3"
     if any(moe):
@@ -126,3 +127,16 @@ def _layer_pieces(name: str, config: LmConfig, model_type: str) -> list[Piece]:
         return [(f"{block}.gate.weight", None)]
     parts, rows = {"ffn.gate_up": ((gate, up), config.expert_hidden), "ffn.down": ((down,), config.d_model)}[name]
     return [(f"{block}.experts.{expert}.{part}.weight", rows) for expert in range(config.n_experts) for part in parts]
+
+
+_STACKED_NAMES = {
+    "ffn.router": "mlp.gate.weight",
+    "ffn.gate_up": "mlp.experts.gate_up_proj",
+    "ffn.down": "mlp.experts.down_proj",
+}
+
+
+def stacked_name(name: str) -> str:
+    """transformers 5 holds a layer's experts stacked as we do, and can store them so. Empty for other parameters."""
+    *layer, rest = name.split(".", 2)
+    return f"model.layers.{layer[1]}.{_STACKED_NAMES[rest]}" if rest in _STACKED_NAMES else ""

@@ -6,34 +6,46 @@ from typing import Any
 
 import numpy as np
 
+from ..backends.operands import FLOAT32
 from ..data.tokenizer import Tokenizer
 from ..models.config import LmConfig, RopeScaling
 from ..models.transformer import Block, Transformer
-from ..nn.module import WeightSource
-from . import huggingface
-from .folder import SECTION, write
+from ..nn.module import Parameter, WeightSource
+from . import huggingface, published, splitting
+from .folder import CONFIG, SECTION, TOKENIZER, write
+from .tensors import Stored
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 def save(folder: Path, model: Transformer, tokenizer: Tokenizer | None, overwrite: bool) -> None:
-    config = model.config
+    """One parameter at a time is copied from the model."""
+    config, parameters = model.config, model.parameters()
     block = None if model.block is Block else getattr(model.block, "__name__", type(model.block).__name__)
-    model_type = huggingface.OWN_TYPE if block else huggingface.family(config, tokenizer is not None)
+    qwen2_tokenizer = tokenizer is None or (config.qkv_bias and splitting.name(tokenizer) == "qwen2")
+    model_type = huggingface.OWN_TYPE if block else huggingface.family(config, qwen2_tokenizer)
     fields = huggingface.config_fields(config, model_type)
-    fields |= {"bos_token_id": None, "eos_token_id": tokenizer.end_id if tokenizer else None, "dtype": "float32"}
-    tensors = {}
-    for name, value in model.state_dict().items():
-        whole, start = value.astype(np.float32, copy=False), 0
-        for piece, count in huggingface.stored_pieces(name, config, model_type):
-            tensors[piece] = whole if count is None else whole.reshape(_rows(-1, value.shape))[start : start + count]
-            start += count or 0
-    write(
-        folder,
-        fields,
-        {"config": asdict(config), "block": block},
-        tensors,
-        overwrite,
-        tokenizer.save if tokenizer else None,
-    )
+    fields |= {"bos_token_id": None, "eos_token_id": None, "dtype": "float32"}
+    fields |= tokenizer.special_ids if tokenizer else {}
+    layout = {
+        piece: (shape, FLOAT32)
+        for name, parameter in parameters.items()
+        for piece, shape in pieces(name, parameter.shape, config, model_type).items()
+    }
+    arrays = (host_copy(model, parameter) for parameter in parameters.values())
+    section = {"config": asdict(config), "block": block}
+    write(folder, fields, section, layout, arrays, overwrite, tokenizer.save if tokenizer else None)
+
+
+def host_copy(model: Transformer, parameter: Parameter) -> np.ndarray:
+    """In float32."""
+    return model.backend.to_numpy(parameter.value).astype(np.float32, copy=False)
+
+
+def pieces(name: str, shape: tuple[int, ...], config: LmConfig, model_type: str) -> dict[str, tuple[int, ...]]:
+    """The shapes of the stored tensors that hold a parameter. Their elements, end to end, are its elements."""
+    stored = huggingface.stored_pieces(name, config, model_type)
+    return {piece: shape if count is None else _rows(count, shape) for piece, count in stored}
 
 
 def _rows(count: int, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -43,6 +55,8 @@ def _rows(count: int, shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def read_config(fields: dict[str, Any]) -> tuple[LmConfig, str | None]:
     """The config, and the name of the user's own block if the model has one."""
+    if SECTION not in fields:
+        return published.read_config(fields), None
     section = fields[SECTION]
     scaling = section["config"].get("rope_scaling")
     config = LmConfig(**section["config"] | {"rope_scaling": scaling and RopeScaling(**scaling)})
@@ -53,12 +67,45 @@ def read_config(fields: dict[str, Any]) -> tuple[LmConfig, str | None]:
     return config, section["block"]
 
 
-def fused(read: WeightSource, config: LmConfig, model_type: str) -> WeightSource:
-    """Our parameters, from the stored tensors."""
+def read_tokenizer(folder: Path) -> Tokenizer | None:
+    if (folder / TOKENIZER).exists():
+        return Tokenizer.load(folder)
+    for name in ("tokenizer_config.json", "tokenizer.model", "vocab.json"):
+        if (folder / name).exists():
+            raise FileNotFoundError(
+                f"{folder} has a {name} but no {TOKENIZER}, the only form of tokenizer that is read. "
+                "transformers writes one: AutoTokenizer.from_pretrained(model).save_pretrained(folder)."
+            )
+    return None
+
+
+def fused(read: Stored, config: LmConfig, model_type: str) -> WeightSource:
+    """Our parameters, from the stored tensors and in their type."""
+    foreign = model_type != huggingface.OWN_TYPE
+    # Old versions of transformers stored RoPE's speeds, which follow from the config.
+    read.unread -= {name for name in read.unread if name.endswith("rotary_emb.inv_freq")}
+    if foreign and not config.tie_embeddings and EMBEDDING in read and HEAD not in read:
+        raise ValueError(f"{read.path} lacks the tensor {HEAD}, though tie_word_embeddings is not true in {CONFIG}.")
 
     def parameter(name: str, shape: tuple[int, ...]) -> np.ndarray:
-        pieces = huggingface.stored_pieces(name, config, model_type)
-        arrays = [read(piece, shape if count is None else _rows(count, shape)) for piece, count in pieces]
+        if foreign and name == "embedding.weight" and config.tie_embeddings and HEAD in read:
+            return _tied(read, shape)
+        if foreign and (stacked := huggingface.stacked_name(name)) in read:
+            return read(stacked, shape)
+        arrays = [read(*piece) for piece in pieces(name, shape, config, model_type).items()]
+        if len({array.dtype for array in arrays}) > 1:
+            arrays = [array.astype(np.float32) for array in arrays]
         return (np.concatenate(arrays) if len(arrays) > 1 else arrays[0]).reshape(shape)
 
     return parameter
+
+
+def _tied(read: Stored, shape: tuple[int, ...]) -> np.ndarray:
+    """Some folders store a tied matrix under the head's name, or under both."""
+    head = read(HEAD, shape)
+    if EMBEDDING in read and not np.array_equal(read(EMBEDDING, shape), head):
+        raise ValueError(
+            f"{read.path}: {HEAD} differs from {EMBEDDING}, though tie_word_embeddings is true in {CONFIG}. "
+            "Set that to false to use both."
+        )
+    return head

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..models.network import DenseStack, NetworkConfig
+from . import tensors
 from .folder import write
 from .huggingface import OWN_TYPE
 
@@ -16,7 +17,8 @@ def save(folder: Path, model: DenseStack, overwrite: bool, table: dict[str, Any]
     # JSON has no NaN or infinity.
     curves = history and {name: [x if math.isfinite(x) else None for x in getattr(history, name)] for name in CURVES}
     section = {"network": model.config.arguments(), "history": curves, "table": table}
-    write(folder, {"model_type": OWN_TYPE}, section, model.state_dict(), overwrite)
+    weights = model.state_dict()
+    write(folder, {"model_type": OWN_TYPE}, section, tensors.layout_of(weights), weights.values(), overwrite)
 
 
 def read(section: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any] | None]:
