@@ -15,21 +15,26 @@ def load(
     backend: str | Backend = "auto",
     precision: str = "auto",
     *,
+    quantize: str | None = None,
+    revision: str | None = None,
     seed: int = 0,
     block: BlockType = Block,
     threads: int | None = None,
 ) -> Any:
     """The TransformerLm, Network or TableModel that was saved in a folder, or the language model of a Hub name.
 
-    A language model that was built with its own `block` needs that again, since no code is stored.
+    `quantize="int8"` holds a language model's matrices in 8 bits, for inference only. `revision` is a branch, tag or
+    commit on the Hub. A language model that was built with its own `block` needs that again, since no code is stored.
     """
-    source = hub.find(path)
+    source = hub.find(path, revision)
     path = source.folder
     fields = folder.read_config(path)
     options: dict[str, Any] = dict(backend=backend, precision=precision, seed=seed, threads=threads)
     section = fields.get(folder.SECTION, {})
     if "network" not in section:
-        return _language_model(source, fields, block, options)
+        return _language_model(source, fields, block, options | {"quantize": quantize})
+    if quantize is not None:
+        raise ValueError(f"quantize is for language models, and {path} holds a Network.")
     with folder.blaming_config(path):
         arguments, curves = network.read(section)
     with folder.open_weights(path) as read:

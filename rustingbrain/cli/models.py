@@ -11,10 +11,13 @@ from .options import Backend, Encoding, Json, Precision, Threads
 from .output import print_json, print_text
 
 Model = Annotated[str, Argument(help="A model folder, or a name on the Hugging Face Hub.")]
+Quantize = Annotated[str | None, Option(help="int8 holds the weights in 8 bits, which is smaller and faster.")]
 
 
-def language_model(path: str, backend: str, precision: str, threads: int | None) -> "rb.TransformerLm":
-    model = rb.load(path, backend, precision, threads=threads)
+def language_model(
+    path: str, backend: str, precision: str, threads: int | None, quantize: str | None = None
+) -> "rb.TransformerLm":
+    model = rb.load(path, backend, precision, threads=threads, quantize=quantize)
     if not isinstance(model, rb.TransformerLm):
         raise ValueError(f"{path} holds a {type(model).__name__}, not a language model; see rustingbrain predict.")
     return model
@@ -27,11 +30,13 @@ def evaluate(
     encoding: Encoding = "utf-8",
     backend: Backend = "auto",
     precision: Precision = "auto",
+    quantize: Quantize = None,
     threads: Threads = None,
     as_json: Json = False,
 ) -> None:
     """Measure a model's loss, perplexity and bits per byte on text files."""
-    report = language_model(model, backend, precision, threads).evaluate(text, seq_len=seq_len, encoding=encoding)
+    lm = language_model(model, backend, precision, threads, quantize)
+    report = lm.evaluate(text, seq_len=seq_len, encoding=encoding)
     if as_json:
         print_json(report)
     else:

@@ -36,11 +36,11 @@ class Source:
                 hf_hub_download(self.name, file, revision=self.folder.name)  # a snapshot is named by its commit
 
 
-def find(model: StrPath) -> Source:
+def find(model: StrPath, revision: str | None = None) -> Source:
     """A str of the form owner/name is a Hub name, unless something here is called `owner`."""
     name = model.removeprefix(PREFIX) if isinstance(model, str) else ""
     if name and name != model:
-        return _download(name, f"{name} cannot be downloaded from the Hugging Face Hub")
+        return _download(name, revision, f"{name} cannot be downloaded from the Hugging Face Hub")
     if _NAME.fullmatch(name) and not os.path.exists(name):
         owner = name.partition("/")[0]
         if os.path.lexists(owner):
@@ -48,11 +48,15 @@ def find(model: StrPath) -> Source:
                 f"{name} is not a model folder: it does not exist in {Path(owner).absolute()}. "
                 f"For a model on the Hugging Face Hub, write {PREFIX}{name}."
             )
-        return _download(name, f"{name} does not exist here, and cannot be downloaded from the Hugging Face Hub")
+        return _download(
+            name, revision, f"{name} does not exist here, and cannot be downloaded from the Hugging Face Hub"
+        )
+    if revision is not None and os.path.exists(model):
+        raise ValueError(f"revision is for a name on the Hugging Face Hub, but {model} is a folder here.")
     return Source(Path(model), os.path.abspath(model))
 
 
-def _download(name: str, failure: str) -> Source:
+def _download(name: str, revision: str | None, failure: str) -> Source:
     from huggingface_hub import snapshot_download
     from tqdm import tqdm  # type: ignore[import-untyped]
 
@@ -62,7 +66,8 @@ def _download(name: str, failure: str) -> Source:
             super().__init__(*args, **options | {"disable": True})
 
     with _reported(failure):
-        return Source(Path(snapshot_download(name, allow_patterns=_SMALL_FILES, tqdm_class=Silent)), name, on_hub=True)
+        snapshot = snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES, tqdm_class=Silent)
+    return Source(Path(snapshot), name, on_hub=True)
 
 
 @contextmanager

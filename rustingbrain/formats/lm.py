@@ -10,7 +10,8 @@ from ..backends.operands import FLOAT32
 from ..data.tokenizer import Tokenizer
 from ..models.config import LmConfig, RopeScaling
 from ..models.transformer import Block, Transformer
-from ..nn.module import Parameter, WeightSource
+from ..nn import lora
+from ..nn.module import WeightSource
 from . import huggingface, published, splitting
 from .folder import CONFIG, SECTION, TOKENIZER, write
 from .tensors import Stored
@@ -19,8 +20,9 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 def save(folder: Path, model: Transformer, tokenizer: Tokenizer | None, overwrite: bool) -> None:
-    """One parameter at a time is copied from the model."""
-    config, parameters = model.config, model.parameters()
+    """One parameter at a time is copied from the model, with its adapter merged in."""
+    model.refuse_if_quantized("saved")
+    config, parameters = model.config, lora.base_parameters(model)
     block = None if model.block is Block else getattr(model.block, "__name__", type(model.block).__name__)
     qwen2_tokenizer = tokenizer is None or (config.qkv_bias and splitting.name(tokenizer) == "qwen2")
     model_type = huggingface.OWN_TYPE if block else huggingface.family(config, qwen2_tokenizer)
@@ -32,14 +34,9 @@ def save(folder: Path, model: Transformer, tokenizer: Tokenizer | None, overwrit
         for name, parameter in parameters.items()
         for piece, shape in pieces(name, parameter.shape, config, model_type).items()
     }
-    arrays = (host_copy(model, parameter) for parameter in parameters.values())
+    arrays = (weight.astype(FLOAT32, copy=False) for _, weight in lora.merged_weights(model))
     section = {"config": asdict(config), "block": block}
     write(folder, fields, section, layout, arrays, overwrite, tokenizer.save if tokenizer else None)
-
-
-def host_copy(model: Transformer, parameter: Parameter) -> np.ndarray:
-    """In float32."""
-    return model.backend.to_numpy(parameter.value).astype(np.float32, copy=False)
 
 
 def pieces(name: str, shape: tuple[int, ...], config: LmConfig, model_type: str) -> dict[str, tuple[int, ...]]:
