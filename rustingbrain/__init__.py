@@ -16,9 +16,11 @@ _HOMES = {
     "Tokenizer": "data.tokenizer",
     "Adam": "training.optimizers",
     "AdamW": "training.optimizers",
+    "Muon": "training.optimizers",
     "SGD": "training.optimizers",
     "WarmupCosine": "training.schedules",
     "Trainer": "training.trainer",
+    "World": "training.world",
     "DivergedError": "training.loop",
     "TransformerLm": "api.lm",
     "Network": "api.network",
@@ -66,8 +68,10 @@ if TYPE_CHECKING:
     from .training.optimizers import SGD as SGD
     from .training.optimizers import Adam as Adam
     from .training.optimizers import AdamW as AdamW
+    from .training.optimizers import Muon as Muon
     from .training.schedules import WarmupCosine as WarmupCosine
     from .training.trainer import Trainer as Trainer
+    from .training.world import World as World
 
 
 def __getattr__(name: str) -> Any:

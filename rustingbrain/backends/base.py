@@ -7,13 +7,27 @@ wide arrays that it is handed; None there means frozen. No kernel changes an arg
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 
-from .operands import FLOAT32, Array, DType, Flat, Heads, Int8Weight, LowRank, RouterLoss, Routing, Weight, wide_dtype
+from .collectives import Collectives, MpiCollectives
+from .operands import (
+    FLOAT32,
+    Array,
+    DType,
+    Flat,
+    Heads,
+    Int8Weight,
+    LowRank,
+    RouterLoss,
+    Routing,
+    Stack,
+    Weight,
+    wide_dtype,
+)
 from .quantizing import quantize
 
 _ALWAYS_ACTIVE = nullcontext()
@@ -103,6 +117,10 @@ class Backend(ABC):
         record it once and replay the record, and may reuse its temporaries from call to call.
         """
         return lambda *host: step(*map(self.asarray, host))
+
+    def connect(self, communicator: Any) -> Collectives:
+        """Join the same backend in the other processes of an mpi4py communicator."""
+        return MpiCollectives(communicator)
 
     # Products
 
@@ -272,6 +290,8 @@ class Backend(ABC):
             del logits
 
     # Update. Each one leaves flat.gradients zero and flat.rounded current, and changes nothing else if skipped.
+    # Moments are wide or bfloat16. The latter are rounded up or down by a hash of the number of updates and of the
+    # element's place, the same on every backend, so that changes below half a unit in the last place add up on average.
 
     @abstractmethod
     def clip_gradient(self, gradients: Array, controls: Array, status: Array, max_norm: float) -> None:
@@ -295,6 +315,16 @@ class Backend(ABC):
         decay: float,
     ) -> None:
         """Adam with bias correction and decoupled weight decay."""
+
+    @abstractmethod
+    def muon(
+        self, flat: Flat, mean: Array, stack: Stack, controls: Array, status: Array, momentum: float, decay: float
+    ) -> None:
+        """For the stack's matrices alone: each moves along its Nesterov momentum, orthogonalised by Newton-Schulz."""
+
+    @abstractmethod
+    def update_bytes(self, size: int, stacks: Collection[tuple[int, int, int]], dtype: DType) -> int:
+        """The scratch of an update of `size` elements, by Muon if they lie in stacks (count, rows, columns)."""
 
     def widen(self, x: Array) -> Array:
         return x.astype(wide_dtype(x.dtype), copy=False)

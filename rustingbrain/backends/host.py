@@ -10,7 +10,7 @@ import numpy as np
 
 from .operands import FLOAT32, Array, DType, Flat, Weight
 from .portable import NumpyBackend
-from .portable.update import CLIP_EPS
+from .portable.update import CLIP_EPS, rounded_randomly
 
 _ZERO, _ONE, _LARGE = (np.array(value, np.float32) for value in (0, 1, 80))
 """NumPy takes longer over a Python number than over an array."""
@@ -34,6 +34,7 @@ class Rule(NamedTuple):
     shrink: float
     add_mean: float
     keep_mean: float
+    updates: float
     add_square: float = 0.0
     keep_square: float = 0.0
     eps: float = 0.0
@@ -104,9 +105,9 @@ class HostBackend(NumpyBackend):
     def sgd(
         self, flat: Flat, velocity: Array | None, controls: Array, status: Array, momentum: float, decay: float
     ) -> None:
-        (lr, _), (_, factor, _, _, skip) = controls.tolist(), status.tolist()
+        (lr, _), (_, factor, updates, _, skip) = controls.tolist(), status.tolist()
         if not skip:
-            self._apply(flat, velocity, None, Rule(lr, lr * decay, factor, momentum))
+            self._apply(flat, velocity, None, Rule(lr, lr * decay, factor, momentum, updates))
 
     def adamw(
         self,
@@ -122,9 +123,8 @@ class HostBackend(NumpyBackend):
         if not skip:
             root = math.sqrt(1 - b2**updates)
             rate = lr * root / (1 - b1**updates)
-            self._apply(
-                flat, *moments, Rule(rate, lr * decay, (1 - b1) * factor, b1, (1 - b2) * factor**2, b2, eps * root)
-            )
+            rule = Rule(rate, lr * decay, (1 - b1) * factor, b1, updates, (1 - b2) * factor**2, b2, eps * root)
+            self._apply(flat, *moments, rule)
 
 
 class TinyBackend(HostBackend):
@@ -142,6 +142,14 @@ class TinyBackend(HostBackend):
         return float(gradients.dot(gradients))
 
     def _apply(self, flat: Flat, mean: Array | None, square: Array | None, rule: Rule) -> None:
+        if mean is not None and mean.itemsize == 2:
+            wide_mean, wide_square = mean.astype(FLOAT32), None if square is None else square.astype(FLOAT32)
+            self._apply(flat, wide_mean, wide_square, rule)
+            for moment, value, shift in ((mean, wide_mean, 0), (square, wide_square, 16)):
+                if moment is not None:
+                    bits = rounded_randomly(np, value, np.array([rule.updates]), flat.first, shift)
+                    moment.view(np.uint16)[...] = bits
+            return
         values, gradient = flat.values, flat.gradients
         direction = gradient * rule.add_mean
         if mean is not None:

@@ -172,6 +172,27 @@ class Flat:
     """What `Backend.rounded` gave for `values`."""
     n_decayed: int
     """Weight decay applies to this many leading elements."""
+    first: int = 0
+    """Where these elements start among all of the model's."""
+
+    def part(self, start: int, stop: int) -> "Flat":
+        at = slice(start, stop)
+        values, rounded = self.values[at], None if self.rounded is None else self.rounded[at]
+        n_decayed = min(max(self.n_decayed - start, 0), len(values))
+        return Flat(values, self.gradients[at], rounded, n_decayed, self.first + start)
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Row-major matrices of one shape, anywhere among the decayed elements of a Flat."""
+
+    rows: int
+    columns: int
+    starts: tuple[int, ...]
+    table: Array
+    """The starts again, int64 on the device."""
+    dtype: DType
+    """That of the operands of their products."""
 
 
 class Control(IntEnum):

@@ -116,6 +116,7 @@ class DenseStack(nn.Model):
         config = self.config = NetworkConfig.checked(sizes, activation, output, loss, dropout)
         shapes = zip(pairwise(config.sizes), config.activations, strict=True)
         self.layers = [nn.Dense(*pair, bias=True, std=_initial_std(*pair, name)) for pair, name in shapes]
+        self.layers[-1].weight.hidden = False
         tiny = is_tiny(config.sizes)
         super().__init__(backend, "float32" if precision == "auto" else precision, seed, threads, weights, tiny)
         self._wide = wide_dtype(self.dtype)

@@ -79,6 +79,7 @@ class Transformer(nn.Model):
         self.layers = [block(config, layer) for layer in range(config.n_layers)]
         self.norm = nn.RmsNorm(config.d_model, config.norm_eps)
         self.head = self.embedding if config.tie_embeddings else nn.Dense(config.d_model, config.vocab_size)
+        self.head.weight.hidden = False
         super().__init__(backend, precision, seed, threads, weights, quantize=quantize)
         self._rope_tables: dict[int, Array] = {}
         self._indices: dict[tuple[int, ...], Array] = {}

@@ -39,6 +39,7 @@ class Attention(Module):
     ) -> None:
         self.heads = heads
         self.qkv = Dense(width, heads.width, bias)
+        self.qkv.weight.parts = heads.q_width, heads.kv_width, heads.kv_width
         self.out = Dense(heads.q_width, width, std=out_std)
         self.q_norm = RmsNorm(heads.head_dim, qk_norm_eps) if qk_norm_eps else None
         self.k_norm = RmsNorm(heads.head_dim, qk_norm_eps) if qk_norm_eps else None

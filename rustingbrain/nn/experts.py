@@ -22,8 +22,8 @@ class MixtureOfExperts(Module):
         z_loss: float = 0.001,
         out_std: float = INIT_STD,
     ) -> None:
-        self.router = Parameter((n_experts, width), std=INIT_STD, quantizable=False)
-        self.gate_up = Parameter((n_experts, 2 * hidden, width), std=INIT_STD)
+        self.router = Parameter((n_experts, width), std=INIT_STD, quantizable=False, hidden=False)
+        self.gate_up = Parameter((n_experts, 2 * hidden, width), std=INIT_STD, parts=(hidden, hidden))
         self.down = Parameter((n_experts, width, hidden), std=out_std)
         self.k, self.renormalise, self.balance_loss, self.z_loss = k, renormalise, balance_loss, z_loss
 

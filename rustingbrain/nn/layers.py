@@ -27,7 +27,7 @@ class Embedding(Module):
     """One learned row an id."""
 
     def __init__(self, n_ids: int, width: int, std: float = INIT_STD) -> None:
-        self.weight = Parameter((n_ids, width), std=std)
+        self.weight = Parameter((n_ids, width), std=std, hidden=False)
 
     def __call__(self, run: Pass, ids: Array) -> Tensor:
         return ops.embedding(run, ids, self.weight)
@@ -49,6 +49,7 @@ class SwiGlu(Module):
 
     def __init__(self, width: int, hidden: int, out_std: float = INIT_STD) -> None:
         self.gate_up = Dense(width, 2 * hidden)
+        self.gate_up.weight.parts = hidden, hidden
         self.down = Dense(hidden, width, std=out_std)
 
     def __call__(self, x: Tensor) -> Tensor:

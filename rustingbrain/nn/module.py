@@ -31,6 +31,10 @@ class Parameter:
     trainable: bool = True
     quantizable: bool = True
     """False keeps a matrix exact in a quantized model."""
+    hidden: bool = True
+    """False leaves a matrix to AdamW under Muon, as suits embeddings, output layers and routers."""
+    parts: tuple[int, ...] = ()
+    """The rows of each of the matrices that are fused in this one, which Muon orthogonalises separately."""
     weight: Weight = field(init=False, repr=False)
 
     @property

@@ -4,20 +4,29 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from ..backends import Backend
-from ..backends.operands import Array, Flat
+from ..backends.operands import Array, Flat, Stack
 from ..checks import number
+
+
+@dataclass(frozen=True)
+class Shard:
+    """What one process updates by one rule."""
+
+    flat: Flat
+    moments: list[Array]
+    stacks: list[Stack]
+    """If it is Muon's, the matrices that fill it."""
 
 
 class Optimizer(ABC):
     lr: float
 
-    @property
     @abstractmethod
-    def n_moments(self) -> int:
-        """How many buffers the size of the parameters it keeps."""
+    def moments(self, orthogonalised: bool) -> tuple[str, ...]:
+        """The names of the buffers that it keeps for a parameter."""
 
     @abstractmethod
-    def update(self, backend: Backend, flat: Flat, moments: list[Array], controls: Array, status: Array) -> None: ...
+    def update(self, backend: Backend, shard: Shard, controls: Array, status: Array) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -33,12 +42,12 @@ class SGD(Optimizer):
         number("momentum", self.momentum, zero=True, below=1)
         number("weight_decay", self.weight_decay, zero=True)
 
-    @property
-    def n_moments(self) -> int:
-        return int(self.momentum > 0)
+    def moments(self, orthogonalised: bool) -> tuple[str, ...]:
+        return ("velocity",) if self.momentum else ()
 
-    def update(self, backend: Backend, flat: Flat, moments: list[Array], controls: Array, status: Array) -> None:
-        backend.sgd(flat, moments[0] if moments else None, controls, status, self.momentum, self.weight_decay)
+    def update(self, backend: Backend, shard: Shard, controls: Array, status: Array) -> None:
+        velocity = shard.moments[0] if shard.moments else None
+        backend.sgd(shard.flat, velocity, controls, status, self.momentum, self.weight_decay)
 
 
 @dataclass(frozen=True)
@@ -59,12 +68,12 @@ class Adam(Optimizer):
         for beta in self.betas:
             number("betas", beta, zero=True, below=1)
 
-    @property
-    def n_moments(self) -> int:
-        return 2
+    def moments(self, orthogonalised: bool) -> tuple[str, ...]:
+        return "mean", "square"
 
-    def update(self, backend: Backend, flat: Flat, moments: list[Array], controls: Array, status: Array) -> None:
-        backend.adamw(flat, (moments[0], moments[1]), controls, status, self.betas, self.eps, self.weight_decay)
+    def update(self, backend: Backend, shard: Shard, controls: Array, status: Array) -> None:
+        mean, square = shard.moments
+        backend.adamw(shard.flat, (mean, square), controls, status, self.betas, self.eps, self.weight_decay)
 
 
 @dataclass(frozen=True)
@@ -73,3 +82,23 @@ class AdamW(Adam):
 
     betas: tuple[float, float] = (0.9, 0.95)
     weight_decay: float = 0.1
+
+
+@dataclass(frozen=True)
+class Muon(AdamW):
+    """Orthogonalised Nesterov momentum for hidden matrices, and AdamW for the rest, at one learning rate."""
+
+    momentum: float = 0.95
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        number("momentum", self.momentum, zero=True, below=1)
+
+    def moments(self, orthogonalised: bool) -> tuple[str, ...]:
+        return ("momentum",) if orthogonalised else super().moments(orthogonalised)
+
+    def update(self, backend: Backend, shard: Shard, controls: Array, status: Array) -> None:
+        for stack in shard.stacks:
+            backend.muon(shard.flat, shard.moments[0], stack, controls, status, self.momentum, self.weight_decay)
+        if not shard.stacks:
+            super().update(backend, shard, controls, status)

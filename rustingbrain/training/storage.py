@@ -2,26 +2,16 @@
 
 from ..backends.operands import Array, Flat, Weight, wide_dtype
 from ..nn import Model, Parameter
-
-ALIGNMENT = 64
-"""Each parameter starts at a multiple of this many elements, which suits every vector unit and cuBLAS."""
+from .layout import Layout
 
 
 class FlatStorage:
-    def __init__(self, model: Model) -> None:
-        self.model = model
-        trainable = [parameter for parameter in model.parameters().values() if parameter.trainable]
-        if not trainable:
+    def __init__(self, model: Model, layout: Layout) -> None:
+        self.model, self._starts = model, layout.starts
+        if not layout.size:
             raise ValueError("The model has no trainable parameter.")
-        self._starts: dict[Parameter, int] = {}
-        size = n_decayed = 0
-        for parameter in sorted(trainable, key=lambda parameter: not parameter.is_matrix):
-            self._starts[parameter] = size
-            size += -(-parameter.size // ALIGNMENT) * ALIGNMENT
-            if parameter.is_matrix:
-                n_decayed = size
-        values, gradients = (model.backend.zeros((size,), wide_dtype(model.dtype)) for _ in range(2))
-        self.flat = Flat(values, gradients, model.backend.rounded(values, model.dtype), n_decayed)
+        values, gradients = (model.backend.zeros((layout.size,), wide_dtype(model.dtype)) for _ in range(2))
+        self.flat = Flat(values, gradients, model.backend.rounded(values, model.dtype), layout.n_decayed)
         self.gradients = {parameter: self._view(gradients, parameter) for parameter in self._starts}
         self._token = object()
         self.attach()

@@ -1,7 +1,6 @@
 """The training step, written once for every model and backend."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NoReturn
 
@@ -12,9 +11,12 @@ from ..backends.operands import Array, Status, wide_dtype
 from ..checks import number, whole_number
 from ..nn import Model, Pass
 from .evaluation import total_loss
-from .optimizers import AdamW, Optimizer
+from .layout import Layout
+from .optimizers import AdamW, Muon, Optimizer
 from .schedules import Schedule
 from .storage import FlatStorage
+from .updater import Read, Updater
+from .world import World
 
 LossFunction = Callable[..., None]
 
@@ -40,7 +42,9 @@ class Trainer:
 
     A batch is cut into micro-batches of `micro_batch_size` sequences, which saves memory and changes the result by
     rounding only. The whole gradient is clipped to `clip_norm`, unless that is None. `schedule` maps the step to a
-    multiple of the optimiser's learning rate.
+    multiple of the optimiser's learning rate. `moments="bfloat16"` halves the optimiser's memory.
+
+    In a `world` of several processes, each makes the same calls with the same whole batches, and computes its share.
     """
 
     def __init__(
@@ -51,19 +55,31 @@ class Trainer:
         *,
         micro_batch_size: int | None = None,
         schedule: Schedule | None = None,
+        moments: str = "float32",
+        world: World | None = None,
     ) -> None:
-        self.model, self.schedule, self.steps = model, schedule, 0
+        model.refuse_if_quantized("trained")
+        self.model, self.schedule, self.steps, self.world = model, schedule, 0, world or World()
         self.optimizer = optimizer or AdamW()
         if not isinstance(self.optimizer, Optimizer):
             raise ValueError(f"optimizer must be one such as rb.AdamW(lr=3e-4), not {optimizer!r}.")
         self.clip_norm = None if clip_norm is None else number("clip_norm", clip_norm)
         self.micro_batch_size = None if micro_batch_size is None else whole_number("micro_batch_size", micro_batch_size)
-        backend, self._wide = model.backend, wide_dtype(model.dtype)
-        with backend.active():
-            self._storage = FlatStorage(model)
-            shape = self._storage.flat.values.shape
-            self._moments = [backend.zeros(shape, self._wide) for _ in range(self.optimizer.n_moments)]
-            self._status = backend.zeros((len(Status),), self._wide)
+        self._wide = wide_dtype(model.dtype)
+        layout = Layout(model.parameters().values(), isinstance(self.optimizer, Muon), self.world.size)
+        _check_alike(
+            self.world,
+            model=[parameter.shape for parameter in layout.starts],
+            backend=model.backend.name,
+            precision=model.precision,
+            optimizer=self.optimizer,
+            clip_norm=self.clip_norm,
+            moments=moments,
+        )
+        with model.backend.active():
+            self._storage = FlatStorage(model, layout)
+            self._updater = Updater(model, layout, self._storage.flat, self.optimizer, moments, self.world)
+        self._storage.mark_updated()
         self._first_key = int(np.random.SeedSequence(model.seed).generate_state(1)[0])
         self._prepared: tuple[object, Callable[..., None], Array] | None = None
 
@@ -96,8 +112,9 @@ class Trainer:
         # A recorded step holds the addresses of frozen parameters too, which another trainer may have moved.
         if storage.attach() or self._prepared is None or self._prepared[0] != (batch[0].shape, settings):
             self._prepared = None  # only the latest is kept, since each holds its memory
-            losses = self.model.backend.zeros((n_losses,), self._wide)
-            step = partial(_step, storage, self._moments, self._status, losses, *settings)
+            tally = self.model.backend.zeros((n_losses + self._updater.n_slots,), self._wide)
+            losses, share = tally[:n_losses], self._share(len(batch[0]))
+            step = partial(_step, storage, self._updater, tally, losses, share, *settings)
             self._prepared = (batch[0].shape, settings), self.model.backend.repeatable(step), losses
         controls = np.array((self.learning_rate, 1 / (n_targets or 1)), self._wide)
         dropout_key = np.array(((self._first_key + self.steps) % 2**31,), np.int32)  # the kernel scrambles it
@@ -114,8 +131,38 @@ class Trainer:
     def evaluate(self, inputs: Any, targets: Any) -> float:
         """The mean loss, without dropout and without an update."""
         inputs, targets = self.model.check_batch(inputs, targets)
-        total, n_targets = total_loss(self.model, inputs, targets)
-        return total / max(n_targets, 1)
+        share = self._share(len(targets))
+        total = total_loss(self.model, inputs[share], targets[share])[0] if share.stop > share.start else 0.0
+        return sum(self.world.gather_all(total)) / max(self.model.count(targets)[1], 1)
+
+    def _share(self, n: int) -> slice:
+        """This process's sequences of a batch."""
+        rank, size = self.world.rank, self.world.size
+        return slice(n * rank // size, n * (rank + 1) // size)
+
+    def state(self) -> Iterator[tuple[str, np.ndarray]]:
+        """All that a resume needs besides the weights, one named host tensor at a time.
+
+        Every process must run through it, and only rank 0 gets the tensors.
+        """
+        if self.world.rank == 0:
+            yield "steps", np.array([self.steps], np.int64)
+            yield "status", self.model.backend.to_numpy(self._updater.status)
+        yield from self._updater.moments()
+
+    def load_state(self, read: Read) -> None:
+        """Go on from a `state` of any backend and number of processes. read(name, shape) gives one of its tensors."""
+
+        def checked(name: str, shape: tuple[int, ...]) -> np.ndarray:
+            if (tensor := np.asarray(read(name, shape))).shape != shape:
+                raise ValueError(f"The stored {name} has shape {tensor.shape}, but this trainer needs {shape}.")
+            return tensor
+
+        backend, status = self.model.backend, self._updater.status
+        with backend.active():
+            self._updater.load_moments(checked)
+            status[...] = backend.asarray(checked("status", status.shape), status.dtype)
+        self.steps = int(checked("steps", (1,))[0])
 
     @property
     def gradient_norm(self) -> float:
@@ -132,14 +179,21 @@ class Trainer:
         return int(self._read(Status.SKIPPED_IN_A_ROW))
 
     def _read(self, place: Status) -> float:
-        return float(self.model.backend.to_numpy(self._status)[place])
+        return float(self.model.backend.to_numpy(self._updater.status)[place])
+
+
+def _check_alike(world: World, **settings: object) -> None:
+    for rank, theirs in enumerate(everyone := world.gather_all(settings)):
+        if odd := [name for name in settings if theirs[name] != everyone[0][name]]:
+            raise ValueError(f"Processes that train together need the same {odd[0]}, but 0 and {rank} differ in it.")
 
 
 def _step(
     storage: FlatStorage,
-    moments: list[Array],
-    status: Array,
+    updater: Updater,
+    tally: Array,
     losses: Array,
+    share: slice,
     loss: LossFunction,
     optimizer: Optimizer,
     clip_norm: float | None,
@@ -151,12 +205,13 @@ def _step(
     """All that the device does in a step. What changes from one step to the next arrives from `controls` on."""
     model, n = storage.model, len(batch[0])
     size, each = micro_batch_size or n, len(losses) // n
-    for start in range(0, n, size):
+    if updater.n_slots:
+        tally.fill(0)
+    for start in range(share.start, share.stop, size):
         run = Pass(model.backend, model.dtype, storage.gradients, dropout_key, start * each)
-        if size >= n:
+        if (stop := min(start + size, share.stop)) - start == n:
             loss(run, *batch, losses)
         else:
-            loss(run, *(array[start : start + size] for array in batch), losses[start * each : (start + size) * each])
+            loss(run, *(array[start:stop] for array in batch), losses[start * each : stop * each])
         run.backward()
-    model.backend.clip_gradient(storage.flat.gradients, controls, status, clip_norm or math.inf)
-    optimizer.update(model.backend, storage.flat, moments, controls, status)
+    updater(optimizer, clip_norm, controls, tally)

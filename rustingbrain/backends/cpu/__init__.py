@@ -10,6 +10,7 @@ from .elementwise import ElementwiseKernels
 from .experts import ExpertKernels
 from .loss import LossKernels
 from .low_rank import LowRankKernels
+from .muon import MuonKernels
 from .norm import NormKernels
 from .routing import RoutingKernels
 from .update import UpdateKernels
@@ -23,6 +24,7 @@ class CpuBackend(
     ExpertKernels,
     LossKernels,
     LowRankKernels,
+    MuonKernels,
     NormKernels,
     RoutingKernels,
     UpdateKernels,

@@ -8,6 +8,7 @@ from ..host import Rule
 from ..operands import Array, Flat
 from .base import CpuBase, or_nothing
 from .launch import kernel
+from .rounding import store_moment
 from .simd import at, keep_lanes, load, splat, sqrt, store, sum_lanes
 from .target import LANES
 
@@ -25,17 +26,19 @@ def _squares(task: int, thread: int, gradients: Array, sums: Array) -> None:
 
 
 @kernel
-def _descend(task: int, thread: int, flat: tuple[Array, Array, int], mean: Array, square: Array, rule: Any) -> None:
-    (values, gradients, n_decayed), n = flat, min((task + 1) * SPAN, len(flat[0]))
-    rate, shrink, add_mean, keep_mean, add_square, keep_square, eps = rule
+def _descend(task: int, thread: int, flat: Any, mean: Array, square: Array, rule: Any) -> None:
+    (values, gradients, n_decayed, first), n = flat, min((task + 1) * SPAN, len(flat[0]))
+    rate, shrink, add_mean, keep_mean, updates, add_square, keep_square, eps = rule
     for j in range(task * SPAN, n, LANES):
         gradient = load(at(gradients), j, n)
         store(at(gradients), j, n, 0)
         direction = gradient * add_mean
         if mean.size:
-            direction = store(at(mean), j, n, load(at(mean), j, n) * keep_mean + direction)
+            direction += load(at(mean), j, n) * keep_mean
+            store_moment(at(mean), j, n, direction, int(updates), first, 0)
         if square.size:
-            second = store(at(square), j, n, load(at(square), j, n) * keep_square + gradient * add_square * gradient)
+            second = load(at(square), j, n) * keep_square + gradient * add_square * gradient
+            store_moment(at(square), j, n, second, int(updates), first, 16)
             direction /= sqrt(second) + eps
         value = load(at(values), j, n)
         decay = keep_lanes(shrink, 0, max(0, min(n_decayed - j, LANES)), 0)
@@ -49,5 +52,5 @@ class UpdateKernels(CpuBase):
         return float(np.add.reduce(sums))
 
     def _apply(self, flat: Flat, mean: Array | None, square: Array | None, rule: Rule) -> None:
-        buffers, n_tasks = (flat.values, flat.gradients, flat.n_decayed), -(-len(flat.values) // SPAN)
+        buffers, n_tasks = (flat.values, flat.gradients, flat.n_decayed, flat.first), -(-len(flat.values) // SPAN)
         _descend(self.threads, n_tasks, buffers, or_nothing(mean), or_nothing(square), tuple(map(float, rule)))

@@ -9,7 +9,7 @@ import numpy as np
 from ..operands import FLOAT32, Array, DType, wide_dtype
 from ..portable import PortableBackend
 from .datasheet import peak_flops
-from .device import Device
+from .device import Device, NcclCollectives
 from .products import multiply
 from .replay import Replay
 
@@ -68,6 +68,9 @@ class CupyBackend(PortableBackend):
 
     def repeatable(self, step: Callable[..., None]) -> Callable[..., None]:
         return Replay(self.device, step, self.graphs)
+
+    def connect(self, communicator: Any) -> NcclCollectives:
+        return NcclCollectives(self.device, communicator)
 
     def matmul(self, a: Array, b: Array) -> Array:
         if a.dtype != b.dtype:

@@ -1,4 +1,4 @@
-"""The only door to the driver: memory, copies, launches, cuBLAS and graph capture, all on one stream."""
+"""The only door to the driver: memory, copies, launches, cuBLAS, NCCL and graph capture, all on one stream."""
 
 import ctypes
 import gc
@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..base import BackendUnavailableError
+from ..collectives import Collectives, Owned
 from ..operands import BFLOAT16, FLOAT32, FLOAT64, Array, wide_dtype
 
 # Values of cudaDataType, cublasComputeType_t, cublasGemmAlgo_t, cublasMath_t and CUfunction_attribute.
@@ -21,6 +22,9 @@ COMPUTE_TYPES = {FLOAT32: 68, FLOAT64: 70}  # 68 is true float32: TF32 would be 
 DEFAULT_ALGORITHM = -1
 NO_NARROW_REDUCTION = 16
 MAX_DYNAMIC_SHARED_BYTES = 8
+
+# Values of ncclDataType_t and ncclRedOp_t.
+NCCL_TYPES, NCCL_SUM = {FLOAT32: 7, FLOAT64: 8}, 0
 
 WORKSPACE_BYTES = 32 << 20
 """What cuBLAS asks for on Hopper. Without a workspace of ours, a captured product may allocate on every replay."""
@@ -93,6 +97,25 @@ def import_cudnn() -> Any:
         if cudnn.backend_version():
             return cudnn
     return None
+
+
+def import_nccl() -> Any:
+    """CuPy's wrapper, or None without the library."""
+    with suppress(ImportError):
+        from cupy.cuda import nccl
+
+        if nccl.available:
+            return nccl
+    return None
+
+
+def visible_cards() -> list[str]:
+    """What tells each card from the machine's others, whatever CUDA_VISIBLE_DEVICES says. It opens none of them."""
+    with suppress(Exception):  # opening a backend will say what is wrong
+        if driver_version():
+            cupy = import_cupy()
+            return [cupy.cuda.runtime.deviceGetPCIBusId(i) for i in range(cupy.cuda.runtime.getDeviceCount())]
+    return []
 
 
 class Device:
@@ -286,3 +309,42 @@ class Device:
 
     def synchronize(self) -> None:
         self.stream.synchronize()
+
+
+class NcclCollectives(Collectives):
+    """On the device's stream, so they are recorded with the step. MPI carries only NCCL's address."""
+
+    def __init__(self, device: Device, communicator: Any) -> None:
+        if (nccl := import_nccl()) is None:
+            library = "nvidia-nccl-cu12" if device.driver < 13000 else "nvidia-nccl-cu13"
+            raise ValueError(f"Training on several GPUs needs NCCL, which runs on Linux: pip install {library}")
+        address = communicator.bcast(nccl.get_unique_id() if communicator.rank == 0 else None)
+        with device.active():
+            self._all = nccl.NcclCommunicator(communicator.size, address, communicator.rank)
+        self._nccl, self._stream = nccl, device.stream
+
+    def sum_for_all(self, array: Array) -> None:
+        self._all.allReduce(*_in_place(array), NCCL_SUM, self._stream.ptr)
+
+    def sum_for_owners(self, arrays: Owned) -> None:
+        with self._together():
+            for owner, array in arrays:
+                self._all.reduce(*_in_place(array), NCCL_SUM, owner, self._stream.ptr)
+
+    def copy_from_owners(self, arrays: Owned) -> None:
+        with self._together():
+            for owner, array in arrays:
+                self._all.broadcast(*_in_place(array), owner, self._stream.ptr)
+
+    @contextmanager
+    def _together(self) -> Iterator[None]:
+        """A group of these is a reduce-scatter or an all-gather whose shares may differ in size."""
+        self._nccl.groupStart()
+        try:
+            yield
+        finally:
+            self._nccl.groupEnd()
+
+
+def _in_place(array: Array) -> tuple[int, int, int, int]:
+    return array.data.ptr, array.data.ptr, array.size, NCCL_TYPES[array.dtype]

@@ -56,7 +56,7 @@ def _swiglu_backward(
 
 
 @triton.jit
-def _mix(h):
+def mix(h):
     """The portable `mix`, on uint32."""
     h = (h ^ (h >> 16)) * 0x85EBCA6B
     h = (h ^ (h >> 13)) * 0xC2B2AE35
@@ -66,8 +66,8 @@ def _mix(h):
 @triton.jit
 def _dropout(x, y, key, site, first_row, threshold, gain, n_rows, WIDTH: constexpr, ROWS: constexpr, BLOCK: constexpr):
     row, column, inside = my_tile(n_rows, WIDTH, ROWS, BLOCK)
-    row_key = _mix(_mix((tl.load(key) ^ site).to(tl.uint32)) ^ (first_row + row).to(tl.uint32))
-    kept = (_mix(row_key ^ column.to(tl.uint32)) >> UNUSED_BITS).to(tl.int32) >= threshold
+    row_key = mix(mix((tl.load(key) ^ site).to(tl.uint32)) ^ (first_row + row).to(tl.uint32))
+    kept = (mix(row_key ^ column.to(tl.uint32)) >> UNUSED_BITS).to(tl.int32) >= threshold
     at = row * WIDTH + column
     tl.store(y + at, tl.where(kept, load_wide(x + at, inside) * gain, 0.0), inside)
 

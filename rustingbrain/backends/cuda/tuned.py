@@ -8,6 +8,7 @@ from .device import Device
 from .elementwise import ElementwiseKernels
 from .experts import ExpertKernels
 from .loss import LossKernels
+from .muon import MuonKernels
 from .norm import NormKernels
 from .routing import RoutingKernels
 from .update import UpdateKernels
@@ -19,6 +20,7 @@ class CudaBackend(
     ExpertKernels,
     LossKernels,
     DenseKernels,
+    MuonKernels,
     NormKernels,
     RoutingKernels,
     UpdateKernels,

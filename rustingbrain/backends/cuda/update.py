@@ -9,6 +9,7 @@ from triton.language import constexpr
 
 from ..operands import FLOAT32, Array, Control, Flat, Status
 from ..portable import update as portable
+from .elementwise import mix
 from .launch import TritonKernels, cdiv, load_wide
 
 BLOCK = constexpr(2048)
@@ -21,7 +22,7 @@ SKIPPED, SKIPPED_IN_A_ROW = constexpr(Status.SKIPPED.value), constexpr(Status.SK
 
 
 @triton.jit
-def _block(number, SIZE):
+def block(number, SIZE):
     at = tl.cast(number, tl.int64) * BLOCK + tl.arange(0, BLOCK)
     return at, at < SIZE
 
@@ -30,7 +31,7 @@ def _block(number, SIZE):
 def _sum_squares(gradients, partial_sums, n_blocks, SIZE: constexpr):
     total = tl.zeros([BLOCK], tl.float32)
     for number in range(tl.program_id(0), n_blocks, tl.num_programs(0)):
-        at, inside = _block(number, SIZE)
+        at, inside = block(number, SIZE)
         gradient = load_wide(gradients + at, inside)
         total += gradient * gradient
     tl.store(partial_sums + tl.program_id(0), tl.sum(total))
@@ -49,7 +50,7 @@ def _record_norm(partial_sums, controls, status, n_sums, max_norm):
 
 
 @triton.jit
-def _descend(values, rounded, at, inside, value, direction, controls, decay, n_decayed):
+def descend(values, rounded, at, inside, value, direction, controls, decay, n_decayed):
     value -= tl.load(controls + LEARNING_RATE) * (direction + tl.where(at < n_decayed, decay, 0.0) * value)
     tl.store(values + at, value, inside)
     if rounded is not None:
@@ -57,21 +58,30 @@ def _descend(values, rounded, at, inside, value, direction, controls, decay, n_d
 
 
 @triton.jit
-def _reset(gradients, at, inside):
+def reset(gradients, at, inside):
     tl.debug_barrier()  # the thread that zeroes an element need not be the one that read it
     tl.store(gradients + at, 0.0, inside)
 
 
 @triton.jit
-def _sgd(values, gradients, rounded, controls, status, decay, n_decayed, velocity, momentum, SIZE: constexpr):
-    at, inside = _block(tl.program_id(0), SIZE)
+def store_moment(moments, at, inside, value, status, first, SHIFT: constexpr):
+    """In bfloat16, with the portable `rounded_randomly`."""
+    if moments.dtype.element_ty == tl.bfloat16:
+        noise = mix(mix(tl.load(status + UPDATES).to(tl.uint32)) ^ (first + at).to(tl.uint32)) >> SHIFT & 0xFFFF
+        value = ((value.to(tl.uint32, bitcast=True) + noise) >> 16 << 16).to(tl.float32, bitcast=True)
+    tl.store(moments + at, value, inside)
+
+
+@triton.jit
+def _sgd(values, gradients, rounded, controls, status, decay, n_decayed, first, velocity, momentum, SIZE: constexpr):
+    at, inside = block(tl.program_id(0), SIZE)
     if tl.load(status + SKIPPED_IN_A_ROW) == 0:
         value, direction = load_wide(values + at, inside), load_wide(gradients + at, inside) * tl.load(status + FACTOR)
         if velocity is not None:
             direction += momentum * load_wide(velocity + at, inside)
-            tl.store(velocity + at, direction, inside)
-        _descend(values, rounded, at, inside, value, direction, controls, decay, n_decayed)
-    _reset(gradients, at, inside)
+            store_moment(velocity, at, inside, direction, status, first, 0)
+        descend(values, rounded, at, inside, value, direction, controls, decay, n_decayed)
+    reset(gradients, at, inside)
 
 
 @triton.jit
@@ -83,22 +93,23 @@ def _one_minus_exp(x):
 
 @triton.jit
 def _adamw(
-    values, gradients, rounded, controls, status, decay, n_decayed, means, squares, log1, log2, eps, SIZE: constexpr
-):
+    values, gradients, rounded, controls, status, decay, n_decayed, first, means, squares, log1, log2, eps,
+    SIZE: constexpr,
+):  # fmt: skip
     """The betas come as logarithms, from which 1 - beta ** n follows to full precision."""
-    at, inside = _block(tl.program_id(0), SIZE)
+    at, inside = block(tl.program_id(0), SIZE)
     if tl.load(status + SKIPPED_IN_A_ROW) == 0:
         value, gradient = load_wide(values + at, inside), load_wide(gradients + at, inside) * tl.load(status + FACTOR)
         mean, square = load_wide(means + at, inside), load_wide(squares + at, inside)
         mean += _one_minus_exp(log1) * (gradient - mean)
         square += _one_minus_exp(log2) * (gradient * gradient - square)
-        tl.store(means + at, mean, inside)
-        tl.store(squares + at, square, inside)
+        store_moment(means, at, inside, mean, status, first, 0)
+        store_moment(squares, at, inside, square, status, first, 16)
         updates = tl.maximum(tl.load(status + UPDATES), 1.0)
-        first, second = 1 / _one_minus_exp(updates * log1), 1 / _one_minus_exp(updates * log2)
-        direction = mean * first / (tl.sqrt(square * second) + eps)
-        _descend(values, rounded, at, inside, value, direction, controls, decay, n_decayed)
-    _reset(gradients, at, inside)
+        gain1, gain2 = 1 / _one_minus_exp(updates * log1), 1 / _one_minus_exp(updates * log2)
+        direction = mean * gain1 / (tl.sqrt(square * gain2) + eps)
+        descend(values, rounded, at, inside, value, direction, controls, decay, n_decayed)
+    reset(gradients, at, inside)
 
 
 class UpdateKernels(TritonKernels):
@@ -128,5 +139,5 @@ class UpdateKernels(TritonKernels):
 
     def _update(self, kernel: Any, flat: Flat, controls: Array, status: Array, decay: float, *own: Any) -> None:
         size = flat.values.size
-        common = flat.values, flat.gradients, flat.rounded, controls, status, float(decay), flat.n_decayed
+        common = flat.values, flat.gradients, flat.rounded, controls, status, float(decay), flat.n_decayed, flat.first
         self.launch(kernel, (cdiv(size, BLOCK.value),), *common, *own, SIZE=size, warps=WARPS)

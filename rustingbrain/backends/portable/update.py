@@ -1,18 +1,45 @@
 """Gradient clipping and the optimisers. Decisions are array operations, so nothing is read from the device."""
 
+import math
+from collections.abc import Collection, Iterator
+from typing import Any
+
 import numpy as np
 
 from ..base import Backend
-from ..operands import Array, Control, Flat, Status
+from ..operands import BFLOAT16, FLOAT32, Array, Control, DType, Flat, Stack, Status, wide_dtype
+from .elementwise import mix
 
 CLIP_EPS = 1e-6
+PIECE = 1 << 22
+"""Elements at a time, so that no temporary is as large as a model."""
+
+NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS = (3.4445, -4.7750, 2.0315), 5
+"""Each step maps a singular value s to a s + b s ** 3 + c s ** 5. Five take all but the tiniest near 1."""
+SMALLEST_NORM = 1e-7
+
+
+def muon_scale(stack: Stack) -> float:
+    """Gives the elements of an orthogonal matrix the size that those of AdamW's update have, about 0.2."""
+    return 0.2 * math.sqrt(max(stack.rows, stack.columns))
+
+
+def rounded_randomly(xp: Any, value: Array, updates: Array, first: int, shift: int) -> Array:
+    """The bits of flat values in bfloat16. The noise is 16 bits of a hash, from bit `shift` on."""
+    places = xp.arange(len(value), dtype=np.uint32) + np.uint32(first % 2**32)
+    noise = mix(mix(updates.astype(np.uint32)) ^ places) >> np.uint32(shift) & np.uint32(0xFFFF)
+    return ((value.astype(FLOAT32, copy=False).view(np.uint32) + noise) >> np.uint32(16)).astype(np.uint16)
+
+
+def _pieces(size: int) -> Iterator[slice]:
+    return (slice(start, start + PIECE) for start in range(0, size, PIECE))
 
 
 class UpdateKernels(Backend):
     def clip_gradient(self, gradients: Array, controls: Array, status: Array, max_norm: float) -> None:
         xp, scale = self.xp, controls[Control.GRADIENT_SCALE]
         with np.errstate(over="ignore"):
-            norm = xp.sqrt((gradients * gradients).sum()) * scale
+            norm = xp.sqrt(sum(xp.square(gradients[at]).sum() for at in _pieces(len(gradients)))) * scale
         good = xp.isfinite(norm)
         status[Status.NORM] = norm
         status[Status.FACTOR] = xp.where(
@@ -25,11 +52,12 @@ class UpdateKernels(Backend):
     def sgd(
         self, flat: Flat, velocity: Array | None, controls: Array, status: Array, momentum: float, decay: float
     ) -> None:
-        direction = self._clipped(flat, status)
-        if velocity is not None:
-            direction += momentum * velocity
-            self._write_unless_skipped(velocity, direction, status)
-        self._descend(flat, direction, controls, status, decay)
+        for at in _pieces(len(flat.values)):
+            part = flat.part(at.start, at.stop)
+            direction = self._clipped(part, status)
+            if velocity is not None:
+                direction = self._advanced(velocity[at], momentum, direction, part, status)
+            self._descend(part, direction, controls, status, decay)
 
     def adamw(
         self,
@@ -41,22 +69,59 @@ class UpdateKernels(Backend):
         eps: float,
         decay: float,
     ) -> None:
-        gradient, (mean, square) = self._clipped(flat, status), moments
-        self._write_unless_skipped(mean, betas[0] * mean + (1 - betas[0]) * gradient, status)
-        self._write_unless_skipped(square, betas[1] * square + (1 - betas[1]) * gradient * gradient, status)
         # In float32, 1 - 0.999 ** 1 has only four good digits.
         updates = self.xp.maximum(status[Status.UPDATES], 1).astype(np.float64)
-        first, second = ((1 - beta**updates).astype(mean.dtype) for beta in betas)
-        self._descend(flat, mean / first / (self.xp.sqrt(square / second) + eps), controls, status, decay)
+        first, second = ((1 - beta**updates).astype(status.dtype) for beta in betas)
+        for at in _pieces(len(flat.values)):
+            part = flat.part(at.start, at.stop)
+            gradient = self._clipped(part, status)
+            mean = self._advanced(moments[0][at], betas[0], (1 - betas[0]) * gradient, part, status)
+            square = self._advanced(moments[1][at], betas[1], (1 - betas[1]) * gradient * gradient, part, status, 16)
+            self._descend(part, mean / first / (self.xp.sqrt(square / second) + eps), controls, status, decay)
+
+    def muon(
+        self, flat: Flat, mean: Array, stack: Stack, controls: Array, status: Array, momentum: float, decay: float
+    ) -> None:
+        xp, size = self.xp, stack.rows * stack.columns
+        parts = [flat.part(start, start + size) for start in stack.starts]
+        x = self.empty((len(parts), size), stack.dtype)
+        for i, (start, part) in enumerate(zip(stack.starts, parts, strict=True)):
+            fresh = (1 - momentum) * self._clipped(part, status)
+            ahead = fresh + momentum * self._advanced(mean[start : start + size], momentum, fresh, part, status)
+            x[i] = ahead / xp.maximum(xp.sqrt(xp.square(ahead).sum()), SMALLEST_NORM)
+        x = x.reshape(-1, stack.rows, stack.columns)
+        (a, b, c), wide = NEWTON_SCHULZ, stack.rows <= stack.columns
+        identity = xp.eye(min(stack.rows, stack.columns), dtype=status.dtype)
+        for _ in range(NEWTON_SCHULZ_STEPS):
+            gram = self.matmul(x, x.swapaxes(1, 2)) if wide else self.matmul(x.swapaxes(1, 2), x)
+            narrow = gram.astype(x.dtype, copy=False)
+            factor = (a * identity + b * gram + c * self.matmul(narrow, narrow)).astype(x.dtype, copy=False)
+            x = (self.matmul(factor, x) if wide else self.matmul(x, factor)).astype(x.dtype, copy=False)
+        for i, part in enumerate(parts):
+            self._descend(part, muon_scale(stack) * self.widen(x[i]).ravel(), controls, status, decay)
+
+    def update_bytes(self, size: int, stacks: Collection[tuple[int, int, int]], dtype: DType) -> int:
+        at_a_time = max((math.prod(shape) for shape in stacks), default=min(size, PIECE))
+        return 7 * at_a_time * wide_dtype(dtype).itemsize
 
     def _clipped(self, flat: Flat, status: Array) -> Array:
         return self.xp.where(status[Status.SKIPPED_IN_A_ROW] == 0, flat.gradients, 0) * status[Status.FACTOR]
+
+    def _advanced(self, moment: Array, keep: float, fresh: Array, flat: Flat, status: Array, shift: int = 0) -> Array:
+        """keep * moment + fresh, which is also stored."""
+        value = stored = keep * moment.astype(fresh.dtype, copy=False) + fresh
+        if moment.dtype == BFLOAT16:
+            updates = status[Status.UPDATES : Status.UPDATES + 1]
+            stored, moment = rounded_randomly(self.xp, value, updates, flat.first, shift), moment.view(np.uint16)
+        self._write_unless_skipped(moment, stored, status)
+        return value
 
     def _write_unless_skipped(self, target: Array, value: Array, status: Array) -> None:
         target[...] = self.xp.where(status[Status.SKIPPED_IN_A_ROW] == 0, value, target)
 
     def _descend(self, flat: Flat, direction: Array, controls: Array, status: Array, decay: float) -> None:
-        direction[: flat.n_decayed] += decay * flat.values[: flat.n_decayed]
+        if flat.n_decayed:
+            direction[: flat.n_decayed] += decay * flat.values[: flat.n_decayed]
         self._write_unless_skipped(flat.values, flat.values - controls[Control.LEARNING_RATE] * direction, status)
         flat.gradients.fill(0)
         if flat.rounded is not None:
