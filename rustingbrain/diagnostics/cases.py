@@ -12,7 +12,7 @@ from functools import partial
 
 import numpy as np
 
-from ..backends.operands import ACTIVATIONS, IGNORED, LOSSES, Flat, Heads, RouterLoss, Routing, Status
+from ..backends.operands import ACTIVATIONS, IGNORED, LOSSES, Flat, Heads, RouterLoss, Routing, Stack, Status
 from ..nn import Tensor, ops
 from ..nn.lora import Adapter
 from .rig import Rig
@@ -165,26 +165,38 @@ def _vocabulary_loss(rig: Rig, rows: int, width: int, vocab: int, chunks: int = 
     rig.extra_loss = rig.results["losses"].sum()
 
 
-def _update(rig: Rig, size: int, rule: str, max_norm: float = 1.0) -> None:
-    """Four steps, of which the second has a gradient that is not finite."""
+def _update(
+    rig: Rig, size: int, rule: str, max_norm: float = 1.0, narrow: bool = False, shape: tuple[int, int] = (1, 1)
+) -> None:
+    """Four steps, of which the second has a gradient that is not finite. `narrow` moments have the activations' type.
+
+    Muon takes all of the elements, as matrices of that shape in reverse order.
+    """
     backend, values = rig.backend, rig.array("values", size, wide=True)
-    flat = Flat(
-        values, backend.zeros((size,), rig.wide), backend.rounded(values, rig.run.dtype), n_decayed=size * 2 // 3
-    )
-    moments = backend.zeros((size,), rig.wide), backend.zeros((size,), rig.wide)
+    n_decayed = size if rule == "muon" else size * 2 // 3
+    flat = Flat(values, backend.zeros((size,), rig.wide), backend.rounded(values, rig.run.dtype), n_decayed, first=77)
+    mean, square = (backend.zeros((size,), rig.run.dtype if narrow else rig.wide) for _ in range(2))
     status = backend.zeros((len(Status),), rig.wide)
     for step in range(4):
-        mean = np.where(np.arange(size) == size // 2, np.nan if step == 1 else 0, 0)
-        flat.gradients[...] = rig.array(f"gradient {step}", size, wide=True, mean=mean)
+        spoilt = np.where(np.arange(size) == size // 2, np.nan if step == 1 else 0, 0)
+        flat.gradients[...] = rig.array(f"gradient {step}", size, wide=True, mean=spoilt)
         controls = backend.asarray([0.125 * (step + 1), 0.25], rig.wide)
         backend.clip_gradient(flat.gradients, controls, status, max_norm)
         if rule == "adamw":
-            backend.adamw(flat, moments, controls, status, (0.9, 0.999), 1e-3, 0.1)
+            backend.adamw(flat, (mean, square), controls, status, (0.9, 0.999), 1e-3, 0.1)
+        elif rule == "muon":
+            starts = tuple(range(0, size, math.prod(shape)))[::-1]
+            stack = Stack(*shape, starts, backend.asarray(starts, np.int64), rig.run.dtype)
+            backend.muon(flat, mean, stack, controls, status, 0.95, 0.1)
         else:
-            backend.sgd(flat, moments[0] if rule == "momentum" else None, controls, status, 0.9, 0.1)
-    rig.keep(values=values, mean=moments[0], square=moments[1], gradients=flat.gradients)
+            backend.sgd(flat, mean if rule == "momentum" else None, controls, status, 0.9, 0.1)
+    rig.keep(values=values, mean=mean, square=square, gradients=flat.gradients)
     rig.keep(operand=values if flat.rounded is None else flat.rounded)
     rig.keep(**{place.name: status[place : place + 1] for place in Status})
+
+
+def _muon(rig: Rig, count: int, rows: int, columns: int, narrow: bool = False) -> None:
+    _update(rig, count * rows * columns, "muon", math.inf, narrow, (rows, columns))
 
 
 def _cases(run: Callable[..., Tensor | None], *variants: dict, differentiable: bool = True) -> list[Case]:
@@ -309,6 +321,17 @@ CASES = [
         dict(size=131, rule="adamw", max_norm=math.inf),
         dict(size=4099, rule="sgd", max_norm=1000.0),
         dict(size=4099, rule="momentum"),
+        dict(size=4099, rule="adamw", max_norm=math.inf, narrow=True),
+        dict(size=131, rule="momentum", narrow=True),
+        differentiable=False,
+    ),
+    *_cases(
+        _muon,
+        dict(count=2, rows=1, columns=37),
+        dict(count=3, rows=37, columns=67, narrow=True),
+        dict(count=1, rows=197, columns=131),
+        dict(count=2, rows=64, columns=64),
+        dict(count=2, rows=1031, columns=3),
         differentiable=False,
     ),
 ]
