@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ..backends import Backend
-from ..backends.operands import Array, Status, wide_dtype
+from ..backends.operands import Array, DType, Status, wide_dtype
 from ..checks import number, whole_number
 from ..nn import Model, Pass
 from .evaluation import total_loss
@@ -149,6 +149,12 @@ class Trainer:
             yield "steps", np.array([self.steps], np.int64)
             yield "status", self.model.backend.to_numpy(self._updater.status)
         yield from self._updater.moments()
+
+    def state_layout(self) -> dict[str, tuple[tuple[int, ...], DType]]:
+        """The shapes and types of `state`, in its order, for a file whose header comes first."""
+        status = self._updater.status
+        counts = {"steps": ((1,), np.dtype(np.int64)), "status": (status.shape, status.dtype)}
+        return counts | self._updater.moment_layout()
 
     def load_state(self, read: Read) -> None:
         """Go on from a `state` of any backend and number of processes. read(name, shape) gives one of its tensors."""

@@ -49,11 +49,11 @@ class Updater:
         self._backend, self._layout, self._flat, self._world = model.backend, layout, flat, world
         self._names = {name: parameter for name, parameter in model.parameters().items() if parameter in layout.starts}
         self._moment_names = [optimizer.moments(bool(span.matrices)) for span in layout.spans]
-        backend, wide, kept = model.backend, wide_dtype(model.dtype), moment_dtype(moments, model.dtype)
+        backend, wide, self._kept = model.backend, wide_dtype(model.dtype), moment_dtype(moments, model.dtype)
         self._shards = {
             i: Shard(
                 flat.part(span.start, span.stop),
-                [backend.zeros((span.stop - span.start,), kept) for _ in self._moment_names[i]],
+                [backend.zeros((span.stop - span.start,), self._kept) for _ in self._moment_names[i]],
                 [Stack(*shape, tuple(at), backend.asarray(at, np.int64), model.dtype) for shape, at in span.stacks()],
             )
             for i, span in enumerate(layout.spans)
@@ -106,6 +106,9 @@ class Updater:
                     here = self._shards[i].moments[j][first - spans[i].start : last - spans[i].start]
                     pieces.append((slice(first - start, last - start), here))
                 yield f"{moment}.{name}", parameter.shape, pieces
+
+    def moment_layout(self) -> dict[str, tuple[tuple[int, ...], DType]]:
+        return {name: (shape, self._kept) for name, shape, _ in self._tensors()}
 
     def moments(self) -> Iterator[tuple[str, np.ndarray]]:
         """Whole, on rank 0. The others send their pieces, and yield nothing."""
