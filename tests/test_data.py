@@ -3,8 +3,8 @@ import pytest
 from tokenizers import normalizers
 
 from rustingbrain import Tokenizer
-from rustingbrain.data.batches import Batches, windows
-from rustingbrain.data.text import hold_out, read_texts
+from rustingbrain.data.batches import Batches, prefetched, sample_windows, shuffled, windows
+from rustingbrain.data.text import read_texts
 from tests.toys import SCRIPTS
 
 
@@ -41,20 +41,15 @@ def test_long_text_is_encoded_as_if_in_one_piece(story):
     assert tokenizer.encode(text).tolist() == tokenizer.inner.encode(text).ids
 
 
-def test_a_tokenizer_that_marks_the_start_of_a_text_gets_it_whole(story):
+def test_a_tokenizer_that_marks_the_start_of_a_text_marks_it_once(story):
     inner = Tokenizer.char([story, "▁"]).inner
     inner.normalizer = normalizers.Prepend("▁")
-    assert Tokenizer(inner).encode(story * 2).tolist() == inner.encode(story * 2).ids
+    assert Tokenizer(inner).encode(story * 3).tolist() == inner.encode(story * 3).ids
 
 
 def test_an_unknown_character_is_named():
     with pytest.raises(ValueError, match=r"'é' \(U\+00E9\)"):
         Tokenizer.char(["abc"]).encode("abé")
-
-
-def test_the_end_token_lies_between_texts(story):
-    tokenizer = Tokenizer.bpe([story], 300)
-    assert tokenizer.decode(tokenizer.encode_texts(["a", "b"])) == "a<|endoftext|>b"
 
 
 @pytest.mark.parametrize(
@@ -64,11 +59,6 @@ def test_the_end_token_lies_between_texts(story):
 def test_marks_and_line_ends_do_not_change_the_text(saved, encoding, tmp_path):
     (tmp_path / "a.txt").write_bytes(saved.encode(encoding))
     assert read_texts(tmp_path / "a.txt", encoding) == ["café\nb\n"]
-
-
-def test_the_end_of_each_text_is_held_out():
-    assert hold_out(["0123456789", "ab"], 0.3) == (["0123456", "ab"], ["789"])
-    assert hold_out(["abc"], 0) == (["abc"], [])
 
 
 def test_an_epoch_repeats_no_token_and_batches_depend_on_the_step_alone():
@@ -84,3 +74,35 @@ def test_an_epoch_repeats_no_token_and_batches_depend_on_the_step_alone():
 def test_windows_predict_each_token_once():
     inputs, targets = windows(np.arange(6), 3)
     assert (inputs.tolist(), targets.tolist()) == ([[0, 1, 2], [3, 4, 0]], [[1, 2, 3], [4, 5, -100]])
+
+
+@pytest.mark.parametrize("n", [1, 17, 1024, 1025, 5000])
+def test_shuffled_is_a_permutation(n):
+    keys = np.random.default_rng(n).integers(1 << 64, size=8, dtype=np.uint64)
+    assert sorted(shuffled(np.arange(n), n, keys)) == list(range(n))
+
+
+def test_long_epochs_are_whole_mixed_and_differ_by_seed_and_epoch():
+    tokens = np.arange(3001 * 4, dtype=np.uint16)
+    epochs = [Batches(tokens, 3000, 4, [seed])(step)[0][:, 0] for seed, step in [(0, 0), (0, 1), (1, 0)]]
+    assert all(starts.dtype == np.int32 and set(np.diff(np.sort(starts))) == {4} for starts in epochs)
+    assert np.abs(np.corrcoef([*epochs, np.roll(epochs[0], 1), np.arange(3000)]) - np.eye(5)).max() < 0.08
+
+
+def test_a_hundred_billion_tokens_take_no_memory():
+    tokens = np.broadcast_to(np.uint16(7), 10**11)
+    assert (Batches(tokens, 4, 8, [0])(10**9)[0] == 7).all()
+    assert sample_windows(tokens, 8, 800)[1].shape == (100, 8)
+
+
+def test_prefetched_batches_are_the_same_in_any_order():
+    batches = Batches(np.arange(500), 3, 10, [0])
+    with prefetched(batches) as batch:
+        for step in [*range(1000, 1050), 3, 1001, 1001]:
+            np.testing.assert_array_equal(batch(step), batches(step))
+
+
+@pytest.mark.parametrize(("most", "stride"), [(10, 11), (50, 3), (109, 2), (110, 1), (999, 1)])
+def test_sampled_windows_are_evenly_spaced(most, stride):
+    tokens = np.arange(105)
+    np.testing.assert_array_equal(sample_windows(tokens, 10, most), np.array(windows(tokens, 10))[:, ::stride])

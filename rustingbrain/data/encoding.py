@@ -1,27 +1,47 @@
 """Turns long texts into ids, in parallel and in bounded memory."""
 
-import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 import tokenizers
 
-_PIECE = 1 << 14
-_PIECES_AT_ONCE = 128
-_WORD_START = re.compile(r"(?<=\w)(?= \w)|(?<=\S\n)(?=\w)")
+_PIECE, _LONGEST_PIECE, _LEAD = 1 << 14, 1 << 15, 16
+_PIECES_AT_ONCE = 64
+_CUTS = (  # places that no token spans, the surest first; each match ends at one
+    re.compile(r"\w(?= \w)|\S\n(?=\w)"),
+    re.compile(r"[^\W_](?=[\s,.;:!?\"()\u3001\u3002\uff0c])"),
+)
+
+
+class Piece(NamedTuple):
+    lead: str
+    """What comes just before it; empty at the start of a text."""
+    text: str
+
+
+def pieces(parts: Iterable[str]) -> Iterator[Piece]:
+    """One text, cut at the same places however it arrives. The library then works in parallel, in bounded memory.
+
+    A cut falls between words, or failing that before punctuation, or failing that anywhere.
+    """
+    lead, text = "", ""
+    for part in parts:
+        text, start = text + part, 0
+        while len(text) - start > _LONGEST_PIECE:
+            limit = start + _LONGEST_PIECE
+            stop = next((match.end() for cut in _CUTS if (match := cut.search(text, start + _PIECE, limit))), limit)
+            yield Piece(lead, text[start:stop])
+            lead, start = text[stop - _LEAD : stop], stop
+        text = text[start:]
+    if text:
+        yield Piece(lead, text)
 
 
 def cut_at_words(text: str) -> Iterator[str]:
-    """Cut where a word starts, which no token spans. The library then works in parallel, and in bounded memory."""
-    start = 0
-    while start < len(text):
-        match = _WORD_START.search(text, start + _PIECE)
-        stop = match.start() if match else len(text)
-        yield text[start:stop]
-        start = stop
+    return (piece.text for piece in pieces([text]))
 
 
 class Encoder:
@@ -34,30 +54,30 @@ class Encoder:
         """int32 ids, with no special token added."""
         if not isinstance(text, str):
             raise ValueError(f"A tokenizer encodes a str, not {type(text).__name__}.")
-        pieces, parts = (
-            cut_at_words(text) if len(text) > _PIECE and self._allows_cuts else iter([text]),
-            [np.empty(0, np.int32)],
-        )
-        while batch := list(islice(pieces, _PIECES_AT_ONCE)):
-            try:
-                encodings = self.inner.encode_batch_fast(batch, add_special_tokens=False)
-            except Exception:  # the library does not say which character
-                self._name_unknown_character("".join(batch))
-                raise
-            parts += [np.array(encoding.ids, np.int32) for encoding in encodings]
-        return np.concatenate(parts)
+        return np.concatenate([np.empty(0, np.int32), *(ids for ids, _ in self.encode_parts([text]))])
 
     def encode_parts(self, parts: Iterable[str]) -> Iterator[tuple[np.ndarray, int]]:
         """The ids of one text that arrives in parts, a stretch at a time, each with its bytes of UTF-8."""
-        text = "".join(parts)
-        yield self.encode(text), len(text.encode())
+        remaining = pieces(parts)
+        while batch := list(islice(remaining, _PIECES_AT_ONCE)):
+            ids = np.concatenate([np.array(ids, np.int32) for ids in self.encode_pieces(batch)])
+            yield ids, sum(len(piece.text.encode()) for piece in batch)
 
-    @cached_property
-    def _allows_cuts(self) -> bool:
-        """Not if the start of a text is special, as for tokenizers that put a space there."""
-        spec = json.loads(self.inner.to_str())
-        pipeline = json.dumps([spec["normalizer"], spec["pre_tokenizer"]])
-        return not re.search(r'"(Prepend|Metaspace|Strip|Precompiled)"|"add_prefix_space": true', pipeline)
+    def encode_pieces(self, batch: Sequence[Piece]) -> Iterator[list[int]]:
+        """Some tokenizers mark the start of a text. So a piece is encoded after its lead, whose ids are dropped."""
+        leads = self.encode_each([piece.lead for piece in batch if piece.lead])
+        for piece, ids in zip(batch, self.encode_each([lead + text for lead, text in batch]), strict=True):
+            lead = next(leads) if piece.lead else []
+            yield ids[len(lead) :] if ids[: len(lead)] == lead else next(self.encode_each([piece.text]))
+
+    def encode_each(self, texts: list[str]) -> Iterator[list[int]]:
+        """Short texts, each by itself, on all cores."""
+        try:
+            encodings = self.inner.encode_batch_fast(texts, add_special_tokens=False) if texts else []
+        except Exception:  # the library does not say which character
+            self._name_unknown_character("".join(texts))
+            raise
+        return (encoding.ids for encoding in encodings)
 
     def _name_unknown_character(self, text: str) -> None:
         for char in dict.fromkeys(text):
@@ -67,8 +87,3 @@ class Encoder:
                 raise ValueError(
                     f"The tokenizer has no token for the character {char!r} (U+{ord(char):04X})."
                 ) from None
-
-    def encode_texts(self, texts: Sequence[str]) -> np.ndarray:
-        """All texts end to end, with the end token between them if there is one."""
-        between = np.array([] if self.end_id is None else [self.end_id], np.int32)
-        return np.concatenate([between[:0], *[part for text in texts for part in (between, self.encode(text))][1:]])

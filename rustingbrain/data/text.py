@@ -1,62 +1,121 @@
-"""Reads the texts that a model trains on or is measured on."""
+"""Turns a file's bytes, compressed or not, into text or JSON lines."""
 
+import bz2
+import gzip
+import io
 import json
+import lzma
 import os
 import sysconfig
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TextIO, TypeAlias
 
 StrPath: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = StrPath | Iterable[StrPath]
 
+PART = 1 << 20
+"""Characters read at a time."""
+LONGEST_LINE = 1 << 26
+COMPRESSED: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".dz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+DAMAGED = (EOFError, OSError, zlib.error, lzma.LZMAError)
+"""What the decompressors raise."""
+_BOM = "\ufeff"
+_ADVICE = "If it is text in another encoding, name that with --encoding (encoding= in Python), such as"
+
+
+def as_paths(paths: Paths) -> list[Path]:
+    given = [Path(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+    if not given:
+        raise ValueError("No text file was given.")
+    for path in given:
+        if not os.path.exists(path):
+            raise FileNotFoundError(f"{str(path)[:200]} does not exist; give the path of a text file.")
+    return given
+
+
+def open_bytes(file: Path) -> Any:
+    return COMPRESSED.get(file.suffix.lower(), open)(file, "rb")
+
+
+def check_encoding(encoding: str) -> None:
+    try:
+        io.TextIOWrapper(io.BytesIO(), encoding)
+    except LookupError:
+        raise ValueError(f"--encoding {encoding!r} is not a text encoding; try utf-8, utf-16 or cp1252.") from None
+
+
+@contextmanager
+def _opened(file: Path, encoding: str) -> Iterator[TextIO]:
+    if as_paths(file)[0].is_dir():
+        raise IsADirectoryError(f"{file} is a folder; give a file in it.")
+    check_encoding(encoding)
+    with io.TextIOWrapper(open_bytes(file), encoding) as stream:
+        try:
+            yield stream
+        except UnicodeError as error:
+            place = ""
+            if isinstance(error, UnicodeDecodeError) and stream.seekable():
+                place = f" (at byte {stream.buffer.tell() - len(error.object) + error.start})"
+            raise ValueError(
+                f"{file} is not {encoding.upper()} text{place}; it may be binary. {_ADVICE} cp1252 or utf-16."
+            ) from None
+        except DAMAGED as error:
+            if getattr(error, "errno", None):  # the system's error, not the decompressor's
+                raise
+            raise ValueError(f"{file} is cut short, damaged or not a {file.suffix} file: {error}") from None
+
+
+def _checked(text: str, file: Path) -> str:
+    if "\0" in text:
+        raise ValueError(f"{file} is binary, not text: it holds NUL bytes. {_ADVICE} utf-16-le.")
+    return text
+
+
+def text_parts(file: Path, encoding: str = "utf-8") -> Iterator[str]:
+    """A file's text, PART characters at a time. Line ends become "\\n" and a byte order mark is dropped."""
+    with _opened(file, encoding) as stream:
+        part = stream.read(1).removeprefix(_BOM)
+        while part := part + stream.read(PART - len(part)):
+            yield _checked(part, file)
+            part = ""
+
 
 def read_texts(paths: Paths, encoding: str = "utf-8") -> list[str]:
-    """One text a file. Line ends become "\\n" and a byte order mark is dropped. Some of the files may be empty."""
-    files = [Path(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
-    if not files:
-        raise ValueError("No text file was given.")
-    texts = [text for file in files if (text := _read(file, encoding)).strip()]
+    """One text a file, whole. Some of the files may be empty."""
+    files = as_paths(paths)
+    texts = [text for file in files if (text := "".join(text_parts(file, encoding))).strip()]
     if not texts:
-        raise ValueError(f"{files[0]} is empty." if len(files) == 1 else f"All {len(files)} files are empty.")
+        raise all_empty(files)
     return texts
 
 
-def _read(file: Path, encoding: str) -> str:
-    if not os.path.exists(file):
-        raise FileNotFoundError(f"{str(file)[:200]} does not exist; give the path of a text file.")
-    if file.is_dir():
-        raise IsADirectoryError(f"{file} is a folder; give the text files in it, such as {file / '*.txt'}.")
-    advice = "If it is text in another encoding, name that with --encoding (encoding= in Python), such as"
-    try:
-        text = file.read_text(encoding)
-    except LookupError:
-        raise ValueError(f"--encoding {encoding!r} is not a text encoding; try utf-8, utf-16 or cp1252.") from None
-    except UnicodeError as error:
-        place = f" (at byte {error.start})" if isinstance(error, UnicodeDecodeError) else ""
-        raise ValueError(
-            f"{file} is not {encoding.upper()} text{place}; it may be binary. {advice} cp1252 or utf-16."
-        ) from None
-    if "\0" in text:
-        raise ValueError(f"{file} is binary, not text: it holds NUL bytes. {advice} utf-16-le.")
-    return text.removeprefix("\ufeff")
+def all_empty(files: list[Path]) -> ValueError:
+    return ValueError(f"{files[0]} is empty." if len(files) == 1 else f"All {len(files)} files are empty.")
 
 
 def json_lines(file: Path, encoding: str = "utf-8") -> Iterator[tuple[int, Any]]:
     """The value on each line that is not blank, with the line's number."""
-    for number, line in enumerate(_read(file, encoding).split("\n"), 1):
-        if line.strip():
+    with _opened(file, encoding) as stream:
+        for number, line in enumerate(iter(lambda: stream.readline(LONGEST_LINE), ""), 1):
+            if len(line) == LONGEST_LINE:
+                raise ValueError(
+                    f"{file}, line {number}: longer than {LONGEST_LINE:,} characters. Put one JSON object on each "
+                    "line, and a text that long in a .txt file."
+                )
+            if not (line := line.removeprefix(_BOM).rstrip()):  # files that were joined have a mark each
+                continue
             try:
-                yield number, json.loads(line)
-            except ValueError as error:
-                raise ValueError(f"{file}, line {number}: not JSON ({error}).") from None
-
-
-def hold_out(texts: list[str], fraction: float) -> tuple[list[str], list[str]]:
-    """The start of each text for training, and its last `fraction` of characters for validation."""
-    cuts = [len(text) - int(len(text) * fraction) for text in texts]
-    pairs = list(zip(texts, cuts, strict=True))
-    return [text[:cut] for text, cut in pairs], [text[cut:] for text, cut in pairs if cut < len(text)]
+                value = json.loads(line)
+            except (ValueError, RecursionError) as error:
+                _checked(line, file)
+                why = f"{error.msg}: column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+                raise ValueError(
+                    f"{file}, line {number}: not JSON ({why}). Each line must hold one whole JSON object."
+                ) from None
+            yield number, value
 
 
 def standard_library_sources() -> list[Path]:
