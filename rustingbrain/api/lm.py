@@ -13,6 +13,7 @@ from ..training import loop
 from ..training.evaluation import total_loss
 from ..training.optimizers import AdamW, Optimizer
 from ..training.trainer import Trainer
+from .adapters import Adapting
 from .corpus import Corpus
 from .generating import Generating
 from .progress import progress_bar, say
@@ -26,7 +27,7 @@ def default_learning_rate(d_model: int) -> float:
     return min(0.3 / d_model, 5e-3)
 
 
-class TransformerLm(Generating):
+class TransformerLm(Adapting, Generating):
     """A transformer language model with its tokenizer.
 
     `TransformerLm(config, backend="auto", precision="auto", seed=0)` starts from random weights. `block=` replaces

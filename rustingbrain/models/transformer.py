@@ -13,6 +13,7 @@ from ..nn import Pass, Positions, Tensor, ops
 from ..nn.attention import KvCache
 from ..nn.layers import INIT_STD
 from ..nn.module import WeightSource
+from . import packed
 from .config import LmConfig
 
 
@@ -108,8 +109,14 @@ class Transformer(nn.Model):
         return Positions(seq_len, indices, self.rope_table(seq_len), targets, cache)
 
     def loss(self, run: Pass, inputs: Array, targets: Array, losses: Array) -> None:
-        targets = targets.ravel()
-        hidden = self.hidden(run, inputs.ravel(), self.positions(inputs, targets))
+        seq_len, targets = targets.shape[1], targets.ravel()
+        if inputs.shape[1] == seq_len:
+            hidden = self.hidden(run, inputs.ravel(), self.positions(inputs, targets))
+        else:
+            ids, indices, reach, scored = packed.parts(self.backend.xp, inputs, seq_len)
+            hidden = self.hidden(run, ids, Positions(seq_len, indices, self.rope_table(seq_len), targets, reach=reach))
+            losses.fill(0)
+            hidden, targets, losses = ops.some_rows(hidden, scored), targets.take(scored), losses[: len(scored)]
         ops.vocabulary_loss(hidden, self.head.weight, targets, losses)
 
     def logits(self, ids: Any) -> np.ndarray:
@@ -122,6 +129,9 @@ class Transformer(nn.Model):
         return logits.reshape(*ids.shape, -1)
 
     def check_batch(self, inputs: Any, targets: Any) -> tuple[np.ndarray, np.ndarray]:
+        if isinstance(inputs, packed.Packed):
+            targets = self.check_batch(inputs.ids, targets)[1]
+            return inputs.joined(targets), targets
         inputs, targets = self.check_ids("inputs", inputs), self.check_ids("targets", targets, ignorable=True)
         if inputs.shape != targets.shape:
             raise ValueError(f"inputs {inputs.shape} and targets {targets.shape} must have the same shape.")

@@ -29,6 +29,8 @@ class Positions:
     """int32 [rows] in training, where an ignored target marks padding."""
     cache: KvCache | None = None
     """With a cache, sequences either start at position 0 or add one row each to what it holds."""
+    reach: Array | None = None
+    """int32 [rows], where several examples share a sequence: how many of the following rows attend to each."""
 
 
 class Attention(Module):
@@ -53,7 +55,7 @@ class Attention(Module):
             x.run.backend.rope(qkv.data, positions.indices, positions.rope_table, heads)
             stored = self._store(qkv, positions, positions.cache)
             return self.out(Tensor(x.run.backend.cached_attention(qkv.data, positions.indices, stored, heads), x.run))
-        y = ops.attention(qkv, heads, positions.seq_len, positions.indices, positions.rope_table)
+        y = ops.attention(qkv, heads, positions.seq_len, positions.indices, positions.rope_table, positions.reach)
         if positions.cache:
             self._store(qkv, positions, positions.cache)
         return self.out(y)

@@ -19,9 +19,10 @@ class Adapter(Module):
     def __init__(self, n_in: int, spans: Sequence[tuple[int, int]], rank: int, scale: float) -> None:
         self.spans, self.scale = tuple(spans), float(scale)
         # PEFT draws A uniformly within 1 / sqrt(n_in), which has this deviation. B starts at zero.
-        self.a = Parameter((len(spans) * rank, n_in), std=1 / math.sqrt(3 * n_in), parts=(rank,) * len(spans))
+        std, n = 1 / math.sqrt(3 * n_in), len(spans)
+        self.a = Parameter((n * rank, n_in), std=std, quantizable=False, parts=(rank,) * n)
         # Muon takes fused matrices apart by rows only, so several Bs side by side stay with AdamW.
-        self.b = Parameter((rank, sum(width for _, width in spans)), hidden=len(spans) == 1)
+        self.b = Parameter((rank, sum(width for _, width in spans)), quantizable=False, hidden=n == 1)
 
     @property
     def operands(self) -> LowRank:

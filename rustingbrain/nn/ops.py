@@ -131,6 +131,19 @@ def joined(parts: list[Tensor], rows: int) -> Tensor:
     return _record(run, backward, parts, False, whole)[0]
 
 
+def some_rows(x: Tensor, rows: Array) -> Tensor:
+    """x[rows]. Only one of a row's repeats gives it a gradient."""
+    run, shape = x.run, x.data.shape
+
+    def backward(dy: Array) -> tuple[Array]:
+        dx = run.backend.empty(shape, dy.dtype)
+        dx.fill(0)
+        dx[rows] = dy
+        return (dx,)
+
+    return _record(run, backward, [x], False, x.data.take(rows, 0))[0]
+
+
 def activate(z: Tensor, name: str) -> Tensor:
     if name == "linear":
         return z

@@ -1,0 +1,243 @@
+"""A LoRA adapter's folder, in the format of the `peft` library.
+
+PEFT has an A [rank, in] and a B [out, rank] for each projection, where we fuse Q, K and V, and gate and up.
+"""
+
+import hashlib
+import json
+import math
+import shutil
+from collections.abc import Callable, Collection, Iterable
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from ..checks import number, whole_number
+from ..data.settings import read_json
+from ..models.transformer import Block, Transformer
+from ..nn import Dense
+from . import destination, huggingface, tensors
+from .folder import FILES as MODEL_FILES
+
+FORMAT_VERSION = 1
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+VERSION_KEY, BASE_KEY = "rustingbrain_format_version", "rustingbrain_base"
+"""In the weights' metadata, because PEFT warns of keys in its config that it does not know."""
+MOST_RANK = 4096
+
+_PREFIX, _A, _B = "base_model.model.", ".lora_A.weight", ".lora_B.weight"
+_READ = {"peft_type", "r", "lora_alpha", "use_rslora", "base_model_name_or_path", "revision"}
+# These choose the layers, which the tensors tell as well, or bear only on training or on an option that is refused.
+_HARMLESS = {
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "ensure_weight_tying"),
+    *("auto_mapping", "peft_version", "inference_mode", "lora_dropout", "runtime_config", "eva_config"),
+    *("megatron_core", "qalora_group_size"),
+}
+# The other ways to start an adapter, such as PiSSA, also change the base model's weights.
+_ALLOWED = {
+    "bias": ("none",),
+    "task_type": ("CAUSAL_LM", None),
+    "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),
+}
+
+
+class Projection(NamedTuple):
+    """Some of a Dense layer's outputs."""
+
+    layer: Dense
+    start: int
+    width: int
+
+
+@dataclass(frozen=True)
+class AdapterConfig:
+    rank: int
+    alpha: float
+    modules: tuple[str, ...]
+    """The names of the adapted projections."""
+    rslora: bool = False
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / (math.sqrt(self.rank) if self.rslora else self.rank)
+
+
+def projections(model: Transformer) -> dict[str, Projection]:
+    """All that an adapter can go on, by its name in `transformers` or, in a user's own block, in the model."""
+    model_type, found = "llama" if model.block is Block else huggingface.OWN_TYPE, {}
+    for name, layer in model.find(Dense).items():
+        start = 0
+        for piece, rows in huggingface.stored_pieces(f"{name}.weight", model.config, model_type):
+            if layer is not model.head:
+                found[piece.removesuffix(".weight")] = Projection(layer, start, rows or layer.weight.shape[0])
+            start += rows or 0
+    return found
+
+
+def by_layer(model: Transformer, modules: Collection[str]) -> dict[Dense, dict[str, Projection]]:
+    """The named projections, in the order of their columns."""
+    layers: dict[Dense, dict[str, Projection]] = {}
+    for name, projection in projections(model).items():
+        if name in modules:
+            layers.setdefault(projection.layer, {})[name] = projection
+    return layers
+
+
+def short_name(module: str) -> str:
+    return module.rpartition(".")[2]
+
+
+def base_digest(model: Transformer) -> str:
+    """Of the last norm's gains, which any training of the base moves, and no precision or quantization does."""
+    gains = model.backend.to_numpy(model.norm.weight.value).astype(np.float32)
+    return hashlib.sha256(gains.tobytes()).hexdigest()[:16]
+
+
+def holds_adapter(folder: Path) -> bool:
+    return (folder / CONFIG).is_file()
+
+
+def check_destination(folder: Path, base: str | None, overwrite: bool) -> None:
+    destination.check_writable(folder)
+    if base and Path(base).is_dir() and folder.is_dir() and folder.samefile(base):
+        raise ValueError(f"{folder} holds the base model, which the adapter needs. Choose another folder.")
+    if overwrite or not (names := destination.contents(folder)):
+        return
+    with suppress(OSError, ValueError), _opened(folder) as stored:
+        if VERSION_KEY in _metadata(stored):
+            stored.unread.clear()
+            return
+    raise FileExistsError(
+        f"{folder} holds something else ({names[0]}{', ...' * (len(names) > 1)}). Choose a new or empty folder, "
+        "or pass overwrite=True to write the adapter's files into it."
+    )
+
+
+def save(
+    folder: Path,
+    model: Transformer,
+    config: AdapterConfig,
+    base: str | None,
+    overwrite: bool,
+    write_more: Callable[[Path], None] | None,
+) -> None:
+    check_destination(folder, base, overwrite)
+    arrays = {}
+    for layer, names in by_layer(model, config.modules).items():
+        assert layer.adapter
+        a, b = (model.backend.to_numpy(matrix.value) for matrix in (layer.adapter.a, layer.adapter.b))
+        for name, (ranks, columns, _) in zip(names, layer.adapter.operands.pieces(), strict=True):
+            arrays[_PREFIX + name + _A] = np.ascontiguousarray(a[ranks], np.float32)
+            arrays[_PREFIX + name + _B] = np.ascontiguousarray(b[:, columns].T, np.float32)
+    fields = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "r": config.rank,
+        "lora_alpha": int(config.alpha) if float(config.alpha).is_integer() else config.alpha,
+        "use_rslora": config.rslora,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "target_modules": _targets(model, config.modules),
+    }
+    metadata = {"format": "pt", VERSION_KEY: str(FORMAT_VERSION), BASE_KEY: base_digest(model)}
+    # A model's files go too: left beside an adapter, they would be opened in its place.
+    with destination.staged(folder, list(dict.fromkeys([WEIGHTS, CONFIG, *MODEL_FILES]))) as staging:
+        (staging / CONFIG).write_text(json.dumps(fields, indent=2) + "\n", "utf-8")
+        try:
+            safetensors.numpy.save_file(arrays, staging / WEIGHTS, metadata)
+        except safetensors.SafetensorError as error:
+            raise OSError(f"Cannot save to {folder}: {error}") from None
+        shutil.copymode(staging / CONFIG, staging / WEIGHTS)
+        if write_more:
+            write_more(staging)
+
+
+def _targets(model: Transformer, modules: Collection[str]) -> list[str]:
+    """Short names where they say the same. With experts, PEFT would take the feed-forward names for theirs."""
+    short = {short_name(name) for name in modules}
+    same = {name for name in projections(model) if short_name(name) in short} == set(modules)
+    return sorted(short if same and not (model.config.n_experts and any(".mlp." in m for m in modules)) else modules)
+
+
+def read_fields(folder: Path) -> dict[str, Any]:
+    """The config, once it is known to ask for nothing that we would compute differently."""
+    path = folder / CONFIG
+    if not path.is_file():
+        raise FileNotFoundError(f"{folder} is not an adapter's folder: it has no {CONFIG}.")
+    fields = read_json(path)
+    if fields.get("peft_type") != "LORA":
+        raise ValueError(f"{path}: peft_type is {fields.get('peft_type')!r}, and only 'LORA' is supported.")
+    for key, value in fields.items():
+        if key not in _READ | _HARMLESS and (value not in _ALLOWED[key] if key in _ALLOWED else value):
+            raise ValueError(
+                f"{path}: {key}={value!r} is not supported. Merge the adapter with peft's merge_and_unload(), "
+                "and open the merged model."
+            )
+    try:
+        whole_number("r", fields.get("r"), most=MOST_RANK)
+        number("lora_alpha", fields.get("lora_alpha"))
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+    return fields
+
+
+def _opened(folder: Path) -> AbstractContextManager[tensors.Stored]:
+    if not (folder / WEIGHTS).exists() and (pickle := folder / "adapter_model.bin").exists():
+        raise ValueError(f"{pickle} is a pickle, which can run code and is never opened. Save it again with peft.")
+    return tensors.opened([folder / WEIGHTS], f"{CONFIG} and the base model")
+
+
+def _metadata(stored: tensors.Stored) -> dict[str, str]:
+    return next((file.metadata() or {} for _, file in stored.homes.values()), {})
+
+
+def read(folder: Path, model: Transformer) -> tuple[AdapterConfig, dict[Dense, tuple[np.ndarray, np.ndarray]]]:
+    """The config, and each adapted layer's `a` and `b`."""
+    fields, path = read_fields(folder), folder / WEIGHTS
+    with _opened(folder) as stored:
+        _check_metadata(path, _metadata(stored), model)
+        rank, modules = fields["r"], _modules(path, stored.homes, projections(model))
+        matrices = {
+            layer: (
+                _stacked(stored(_PREFIX + name + _A, (rank, layer.weight.shape[1])) for name in pieces),
+                _stacked(stored(_PREFIX + name + _B, (piece.width, rank)) for name, piece in pieces.items()).T,
+            )
+            for layer, pieces in by_layer(model, modules).items()
+        }
+    return AdapterConfig(rank, fields["lora_alpha"], modules, bool(fields.get("use_rslora"))), matrices
+
+
+def _stacked(matrices: Iterable[np.ndarray]) -> np.ndarray:
+    return np.concatenate([matrix.astype(np.float32) for matrix in matrices])
+
+
+def _check_metadata(path: Path, metadata: dict[str, str], model: Transformer) -> None:
+    version = metadata.get(VERSION_KEY, "0")
+    if not version.isdecimal() or int(version) > FORMAT_VERSION:
+        raise ValueError(f"{path}: format version {version} needs a newer rustingbrain.")
+    if BASE_KEY in metadata and metadata[BASE_KEY] != base_digest(model):
+        raise ValueError(
+            f"{path} was trained on other base weights than this model has. Open the model that it was trained on, "
+            "and call load_adapter on that."
+        )
+
+
+def _modules(path: Path, names: Iterable[str], known: Collection[str]) -> tuple[str, ...]:
+    modules = set()
+    for name in sorted(names):
+        module = name.removeprefix(_PREFIX).removesuffix(_A).removesuffix(_B)
+        if module not in known or not name.endswith((_A, _B)):
+            raise ValueError(
+                f"{path} holds {name}, which has no place in this model. Adapters go on the projections of attention "
+                "and of dense feed-forward layers, not on embeddings, the head, routers or experts."
+            )
+        modules.add(module)
+    if not modules:
+        raise ValueError(f"{path} holds no tensors.")
+    return tuple(name for name in known if name in modules)

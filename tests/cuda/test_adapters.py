@@ -1,0 +1,33 @@
+"""An adapter trains on packed examples as it does on the CPU, in a step that is recorded once."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import rustingbrain as rb
+from rustingbrain.data.packing import PackedBatches
+from tests.toys import DENSE, MOE
+from tests.tuning import examples, with_lively_adapter
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # such as that of a step that cannot be recorded
+
+
+def tuned(config, backend, precision):
+    lm = with_lively_adapter(rb.TransformerLm(replace(config, n_layers=1), backend, precision))
+    trainer, batches = rb.Trainer(lm, rb.AdamW(3e-3)), PackedBatches(examples(20), 6, 32, None, 0)
+    losses = [trainer.step(*batches(step)) for step in range(batches.steps(1) + 1)]
+    return lm, [*map(float, losses), trainer.evaluate(*batches.sample(64))]
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "precision", "tolerance"),
+    [("cuda", DENSE, "bfloat16", 2e-2), ("cuda", MOE, "float32", 1e-4), ("cupy", DENSE, "float32", 1e-4)],
+    ids=["dense", "moe", "cupy"],
+)
+def test_losses_match_the_cpu_and_merging_keeps_the_logits(card, name, config, precision, tolerance):
+    lm, losses = tuned(config, card(name, precision), precision)
+    np.testing.assert_allclose(losses, tuned(config, "numpy", "float32")[1], rtol=0, atol=tolerance)
+    logits = lm.logits([[1, 2, 3]])
+    lm.merge_adapter()
+    np.testing.assert_allclose(lm.logits([[1, 2, 3]]), logits, rtol=0, atol=tolerance)
