@@ -68,8 +68,8 @@ class Contender:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
-def _serve(pipe):
-    contender = Contender()
+def _serve(pipe, kind):
+    contender = kind()
     while True:
         method, arguments = pipe.recv()
         try:
@@ -81,10 +81,10 @@ def _serve(pipe):
 class Worker:
     """Calls a Contender's methods in another process."""
 
-    def __init__(self):
+    def __init__(self, kind=Contender):
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs,))
+        self._process = context.Process(target=_serve, args=(theirs, kind))
         self._process.start()
         theirs.close()
 

@@ -48,7 +48,7 @@ class PackedBatches:
         max_seq_len: int,
         window: int | None,
         seed: int,
-        n_shares: int = 1,
+        n_shares: int = 1, share_start: bool = True,
     ) -> None:
         """The sequences of a step divide evenly among `n_shares` processes."""
         self.examples, self._seed = examples, seed
@@ -56,7 +56,7 @@ class PackedBatches:
         longest, most_targets = sizes.max(axis=0).tolist()
         # A window counts an example's own tokens, which a shared start would put far apart.
         self._window = window if window and window < longest else None
-        self.shared = 0 if self._window else _shared_start(examples)
+        self.shared = _shared_start(examples) if share_start and not self._window else 0
         self._sizes = sizes - (self.shared, 0)
         mean_tokens, mean_targets = self._sizes.mean(axis=0).tolist()
 
