@@ -1,6 +1,9 @@
 """What the parts of the public language model share."""
 
+from pathlib import Path
+
 from ..checks import whole_number
+from ..data.text import StrPath
 from ..data.tokenizer import Tokenizer
 from ..models.transformer import Transformer
 
@@ -23,6 +26,18 @@ class TextModel(Transformer):
                 f"The tokenizer has {tokenizer.vocab_size} tokens, more than vocab_size ({self.config.vocab_size})."
             )
         self._tokenizer = tokenizer
+
+    def export(
+        self, path: StrPath, type: str = "q8_0", *, context_length: int | None = None, overwrite: bool = False
+    ) -> None:
+        """Write a GGUF file for llama.cpp, in "q8_0" or "f16", with the tokenizer and its chat template.
+
+        It replaces a file exported earlier, and anything else only if asked. `context_length` declares a shorter
+        context than max_seq_len, which a model with a sliding window needs.
+        """
+        from ..formats import gguf
+
+        gguf.write(Path(path), self, self._need_tokenizer(), type, context_length, overwrite)
 
     def _need_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:

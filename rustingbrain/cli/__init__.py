@@ -17,6 +17,7 @@ app = typer.Typer(
 app.command()(train.train)
 app.command()(generate.generate)
 app.command("eval")(models.evaluate)
+app.command()(models.export)
 app.command()(tables.fit)
 app.command()(tables.predict)
 app.command()(plot.plot)

@@ -1,4 +1,4 @@
-"""Opens a language model for a command, and measures one."""
+"""Opens a language model for a command, and measures or exports one."""
 
 from pathlib import Path
 from typing import Annotated
@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 import rustingbrain as rb
 
+from ..checks import one_of
 from .options import Backend, Encoding, Json, Precision, Threads
 from .output import print_json, print_text
 
@@ -42,3 +43,24 @@ def evaluate(
     else:
         line = "loss {loss:.4f}  perplexity {perplexity:.2f}  bits per byte {bits_per_byte:.4f}  ({tokens:,} tokens)"
         print_text(line.format(**report))
+
+
+def export(
+    model: Model,
+    out: Annotated[Path, Option(help="The GGUF file to write.")],
+    type: Annotated[str, Option(help="q8_0 or f16.")] = "q8_0",
+    context_length: Annotated[int | None, Option(help="Declare a shorter context than the model's.")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the file if it exists.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Write a language model as a GGUF file for llama.cpp."""
+    from ..formats import gguf
+
+    one_of("--type", type := type.lower(), gguf.TYPES)
+    gguf.check_destination(out, overwrite, replace_export=False)
+    language_model(model, "cpu", "auto", None).export(out, type, context_length=context_length, overwrite=overwrite)
+    size = out.stat().st_size
+    if as_json:
+        print_json({"out": str(out), "type": type, "bytes": size})
+    else:
+        print_text(f"Wrote {out} ({type}, {size / 2**20:,.1f} MiB).")

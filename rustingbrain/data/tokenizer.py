@@ -20,11 +20,10 @@ KINDS = ("bpe", "byte", "char")
 END_OF_TEXT = "<|endoftext|>"
 N_BYTES = 256
 
-# The split of OpenAI's o200k_base. It keeps combining marks with their letters, which scripts such as Devanagari need.
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_LEAD, _SUFFIX = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
-_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+{_SUFFIX}|{_LEAD}{_UPPER}+{_LOWER}*{_SUFFIX}"
-SPLIT = _WORDS + r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+# The split of Qwen3.5. It keeps combining marks with their letters, which scripts such as Devanagari need, and
+# llama.cpp computes it exactly. That of o200k_base keeps them too, but llama.cpp only approximates it.
+_WORDS = r"'[sStTmMdD]|'[rRvV][eE]|'[lL][lL]|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+"
+SPLIT = _WORDS + r"|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
 def _byte_symbols() -> list[str]:

@@ -6,13 +6,25 @@ from typing import Any
 from ..data.tokenizer import SPLIT, Tokenizer
 
 _CONTRACTIONS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_LLAMA_3 = _CONTRACTIONS + r"|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-_ONE_DIGIT = r"\p{N}{1,3}", r"\p{N}"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER, _LEAD = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]", r"[^\r\n\p{L}\p{N}]?"
+
+
+def _by_letters(digits: str) -> str:
+    return "|".join([_CONTRACTIONS, _LEAD + r"\p{L}+", digits, r" ?[^\s\p{L}\p{N}]+[\r\n]*", _SPACES])
+
+
+def _by_case(suffix: str, digits: str) -> str:
+    words = f"{_LEAD}{_UPPER}*{_LOWER}+{suffix}|{_LEAD}{_UPPER}+{_LOWER}*{suffix}"
+    return "|".join([words, digits, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES])
+
+
 PATTERNS = {
-    "gpt-4o": SPLIT,
-    "llama-bpe": _LLAMA_3,
-    "qwen2": _LLAMA_3.replace(*_ONE_DIGIT),
-    "tekken": SPLIT.replace(f"{_CONTRACTIONS}?", "").replace(*_ONE_DIGIT),
+    "qwen35": SPLIT,
+    "qwen2": _by_letters(r"\p{N}"),
+    "llama-bpe": _by_letters(r"\p{N}{1,3}"),
+    "tekken": _by_case("", r"\p{N}"),
+    "gpt-4o": _by_case(f"{_CONTRACTIONS}?", r"\p{N}{1,3}"),
 }
 """By llama.cpp's names."""
 

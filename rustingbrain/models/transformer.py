@@ -43,8 +43,8 @@ class Block(nn.Module):
 BlockType = Callable[[LmConfig, int], Any]
 
 
-def rope_table(config: LmConfig, length: int) -> np.ndarray:
-    """[length, head_dim]: the cosines, then the sines."""
+def rope_speeds(config: LmConfig) -> np.ndarray:
+    """[head_dim / 2]: by how many radians each pair of columns turns from one position to the next."""
     head_dim, scaling = config.heads.head_dim, config.rope_scaling
     speeds = config.rope_base ** (-np.arange(0, head_dim, 2) / head_dim)
     if scaling is not None:
@@ -53,7 +53,12 @@ def rope_table(config: LmConfig, length: int) -> np.ndarray:
             turns = scaling.original_seq_len * speeds / (2 * math.pi)
             kept = np.interp(turns, [scaling.low_frequency_factor, scaling.high_frequency_factor], [0, 1])
         speeds *= kept + (1 - kept) / scaling.factor
-    angles = np.arange(length)[:, None] * speeds
+    return speeds
+
+
+def rope_table(config: LmConfig, length: int) -> np.ndarray:
+    """[length, head_dim]: the cosines, then the sines."""
+    angles = np.arange(length)[:, None] * rope_speeds(config)
     return np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
 
 
