@@ -23,13 +23,27 @@ def load(
 ) -> Any:
     """The TransformerLm, Network or TableModel that was saved in a folder, or the language model of a Hub name.
 
-    `quantize="int8"` holds a language model's matrices in 8 bits, for inference only. `revision` is a branch, tag or
-    commit on the Hub. A language model that was built with its own `block` needs that again, since no code is stored.
+    An adapter's folder gives its base model with the adapter on it. `quantize="int8"` holds a language model's
+    matrices in 8 bits, for inference only. `revision` is a branch, tag or commit on the Hub. A language model that was
+    built with its own `block` needs that again, since no code is stored.
     """
+    options: dict[str, Any] = dict(backend=backend, precision=precision, seed=seed, threads=threads)
     source = hub.find(path, revision)
+    if not (source.folder / folder.ADAPTER_CONFIG).is_file():
+        return _model(source, block, quantize, options)
+    from .adapters import load_adapted
+
+    source.fetch([folder.ADAPTER_WEIGHTS])
+    if not (source.folder / folder.CONFIG).is_file():
+        return load_adapted(source.folder, lambda *base: _model(hub.find(*base), block, quantize, options))
+    model = _model(source, block, quantize, options)
+    model.load_adapter(source.folder)
+    return model
+
+
+def _model(source: hub.Source, block: BlockType, quantize: str | None, options: dict[str, Any]) -> Any:
     path = source.folder
     fields = folder.read_config(path)
-    options: dict[str, Any] = dict(backend=backend, precision=precision, seed=seed, threads=threads)
     section = fields.get(folder.SECTION, {})
     if "network" not in section:
         return _language_model(source, fields, block, options | {"quantize": quantize})

@@ -48,7 +48,8 @@ class PackedBatches:
         max_seq_len: int,
         window: int | None,
         seed: int,
-        n_shares: int = 1, share_start: bool = True,
+        n_shares: int = 1,
+        share_start: bool = True,
     ) -> None:
         """The sequences of a step divide evenly among `n_shares` processes."""
         self.examples, self._seed = examples, seed

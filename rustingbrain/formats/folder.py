@@ -28,7 +28,8 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
     "generation_config.json",
 )
-FILES = (WEIGHTS, INDEX, *TOKENIZER_FILES, CONFIG)
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+FILES = (WEIGHTS, INDEX, ADAPTER_CONFIG, ADAPTER_WEIGHTS, *TOKENIZER_FILES, CONFIG)
 """Those that a save replaces or removes, because an old one would be read as part of the new model."""
 
 

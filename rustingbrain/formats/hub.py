@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from ..data.text import StrPath
-from .folder import CONFIG, INDEX, TOKENIZER_FILES
+from .folder import ADAPTER_CONFIG, CONFIG, INDEX, TOKENIZER_FILES
 
 PREFIX = "hf://"
 """Marks a Hub name that could be taken for a path."""
 
 _NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_SMALL_FILES = [CONFIG, INDEX, *TOKENIZER_FILES, "adapter_config.json"]
+_SMALL_FILES = [CONFIG, INDEX, *TOKENIZER_FILES, ADAPTER_CONFIG]
 
 
 @dataclass(frozen=True)

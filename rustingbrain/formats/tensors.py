@@ -19,12 +19,12 @@ Layout = Mapping[str, tuple[tuple[int, ...], DType]]
 """Each tensor's shape and type, by name."""
 
 
-def write(path: Path, layout: Layout, arrays: Iterable[np.ndarray]) -> None:
+def write(path: Path, layout: Layout, arrays: Iterable[np.ndarray], metadata: Mapping[str, str] | None = None) -> None:
     """The elements of `arrays`, end to end, are those of the tensors in order, so they can be made as they are needed.
 
     The library's writer takes all tensors at once, which for a model on a GPU is a second copy of it.
     """
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", **(metadata or {})}}
     size = 0
     for name, (shape, dtype) in layout.items():
         start, size = size, size + math.prod(shape) * dtype.itemsize
@@ -47,6 +47,7 @@ class Stored:
     def __init__(self, files: Mapping[Path, Any], described_by: str) -> None:
         self.described_by = described_by
         self.path = next(iter(files)).parent if len(files) > 1 else next(iter(files))
+        self.metadata: dict[str, str] = next(iter(files.values())).metadata() or {}
         self.homes: dict[str, tuple[Path, Any]] = {}
         for path, file in files.items():
             for name in file.keys():  # noqa: SIM118 (not a dict)
