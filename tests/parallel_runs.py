@@ -1,0 +1,135 @@
+"""What tests/test_parallel.py has mpiexec run: `python -m tests.parallel_runs NAME [ARGUMENT]`."""
+
+import os
+import signal
+import sys
+import time
+import warnings
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import rustingbrain as rb
+from rustingbrain.backends import collectives
+from rustingbrain.training import world as worlds
+from tests.toys import DENSE, MOE, batch, blobs, with_lively_weights
+
+
+def uneven(step, size=5):
+    """The first two sequences, all of one process's share, have three targets between them."""
+    inputs, targets = batch(step, size)
+    return inputs, np.where(np.arange(16) < np.array([3, 0, 16, 9, 1])[-size:, None], targets, -100)
+
+
+def assert_close(found, wanted, tolerance):
+    for name in wanted:
+        error = np.linalg.norm(found[name].astype(float) - wanted[name].astype(float))
+        assert error <= tolerance * np.linalg.norm(wanted[name].astype(float)), (name, error)
+    assert list(found) == list(wanted)
+
+
+def compare(world, make, optimizer, batches, tolerance=1e-5, **options):
+    """Several processes against one. Returns both trainers."""
+    together, alone = (rb.Trainer(make(), optimizer, 0.5, world=w, **options) for w in (world, None))
+    for each in batches:
+        found, wanted = ((float(t.step(*each)), t.gradient_norm, t.evaluate(*each)) for t in (together, alone))
+        assert found == pytest.approx(wanted, rel=tolerance)
+        assert world.gather_all(found) == [found] * world.size
+    weights, state = together.model.state_dict(), dict(together.state())
+    np.testing.assert_equal(weights, world.broadcast(weights))
+    assert_close(weights, alone.model.state_dict(), tolerance)
+    assert_close(state, dict(alone.state()) if world.rank == 0 else {}, 10 * tolerance)
+    return together, alone
+
+
+def restore(trainer, source):
+    state = dict(source.state())
+    state = source.world.broadcast(state)
+    trainer.model.load_state_dict(source.model.state_dict())
+    trainer.load_state(lambda name, shape: state[name])
+
+
+def on_the_cpu(world):
+    collectives.MESSAGE = 5000
+    _, threads = world.placement("cpu")
+    assert threads == max(1, rb.get_backend("cpu").threads // world.size)
+
+    def lm(config, precision="float32"):
+        return lambda: with_lively_weights(rb.TransformerLm(config, "cpu", precision, threads=threads))
+
+    batches = [uneven(0), uneven(1), uneven(2, size=1), uneven(3)]  # one sequence leaves the others without a share
+    for config in (DENSE, replace(MOE, dropout=0.1)):
+        for optimizer in (rb.AdamW(3e-3), rb.Muon(3e-3)):
+            compare(world, lm(config), optimizer, batches, micro_batch_size=2)
+    compare(world, lambda: rb.Network([5, 2, 3], output="softmax"), rb.Muon(0.01), [blobs()] * 3)
+
+    # At the default precision: the state passes through one process and back, and nothing of it changes.
+    together, alone = compare(world, lm(MOE, "auto"), rb.Muon(3e-3), batches[:1], 1e-2, moments="bfloat16")
+    twin = rb.Trainer(lm(MOE, "auto")(), rb.Muon(3e-3), 0.5, moments="bfloat16", world=world)
+    restore(alone, together)
+    restore(twin, alone)
+    for trainer in (together, twin):
+        trainer.step(*batches[1])
+    np.testing.assert_equal(dict(twin.state()), dict(together.state()))
+    np.testing.assert_equal(twin.model.state_dict(), together.model.state_dict())
+
+    # Only the last process meets the token whose row is spoilt, and all of them skip.
+    trainer = rb.Trainer(lm(replace(DENSE, tie_embeddings=False))(), rb.Muon(), world=world)
+    weights, ids = trainer.model.state_dict(), np.eye(world.size, 1, 1 - world.size, int)
+    weights["embedding.weight"][1] = np.nan
+    trainer.model.load_state_dict(weights)
+    trainer.step(ids, ids)
+    np.testing.assert_equal(trainer.model.state_dict(), weights)
+    trainer.step(0 * ids, ids)
+    assert (trainer.skipped_updates, trainer.skipped_in_a_row) == (1, 0)
+
+    with pytest.raises(ValueError, match="need the same optimizer, but 0 and 1 differ"):
+        rb.Trainer(trainer.model, rb.AdamW(0.1 * world.rank), world=world)
+    net = rb.Trainer(rb.Network([2, 2], seed=world.rank), world=world).model
+    np.testing.assert_equal(net.state_dict(), rb.Network([2, 2], seed=0).state_dict())
+
+
+def on_simulated_cards(world):
+    from mpi4py import MPI
+
+    from rustingbrain.backends.cuda import device, tuner
+    from tests.cuda.simulated import libraries, nccl
+    from tests.cuda.simulated.gpu import INDEX, Gpu
+
+    warnings.simplefilter("error", UserWarning)
+    tuner.REPEATS, config = 1, replace(DENSE, n_layers=1, d_model=32, d_ff=24)
+    for name, precision, optimizer in (("cuda", "bfloat16", rb.Muon(3e-3)), ("cupy", "float32", rb.AdamW(3e-3))):
+        gpu = Gpu()
+        libraries.install(pytest.MonkeyPatch(), gpu)
+        device.import_nccl = lambda gpu=gpu: nccl.Nccl(gpu, MPI.COMM_WORLD)
+        assert world.placement("auto") == (f"cuda:{world.local_rank}", None)
+        backend = rb.get_backend(f"{name}:{INDEX}")
+        make, tolerance = lambda: rb.TransformerLm(config, backend, precision), 1e-5 if name == "cupy" else 1e-2  # noqa: B023
+        compare(world, make, optimizer, [uneven(step, size=3) for step in range(3)], tolerance)
+        assert gpu.counts["replay"] >= 4
+
+
+def one_dies(world, how):
+    if how == "caught":
+        worlds.GRACE_SECONDS = 0.1
+    if world.rank == 0:
+        world.barrier()
+    elif how == "killed":
+        os.kill(os.getpid(), signal.SIGTERM)
+    elif how == "uncaught":
+        raise OSError("the disk is full")
+    try:
+        with world.all_or_nothing():
+            raise OSError("the disk is full")
+    except OSError as error:
+        if how == "caught":
+            time.sleep(60)
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    launched = rb.World.launched()
+    globals()[sys.argv[1]](launched, *sys.argv[2:])
+    if launched.rank == 0:
+        print(f"{launched.size} processes agree")
