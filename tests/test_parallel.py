@@ -112,7 +112,9 @@ def test_each_process_gets_a_card_of_its_own(monkeypatch, name, visible, others,
         assert placement.place(name, None, 2, lambda mine: [*others, mine]) == (wanted, None)
 
 
-@pytest.mark.parametrize(("others", "asked", "wanted"), [(range(8), None, 2), (range(8, 16), None, 8), (range(8), 5, 5)])
+@pytest.mark.parametrize(
+    ("others", "asked", "wanted"), [(range(8), None, 2), (range(8, 16), None, 8), (range(8), 5, 5)]
+)
 def test_processes_share_only_the_cores_that_they_have_in_common(monkeypatch, others, asked, wanted):
     monkeypatch.setattr(device, "visible_cards", list)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)

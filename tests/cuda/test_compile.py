@@ -20,7 +20,7 @@ from rustingbrain.diagnostics.cases import CASES
 from rustingbrain.diagnostics.parity import results
 from rustingbrain.models.config import LmConfig
 from rustingbrain.models.transformer import Transformer
-from rustingbrain.training.optimizers import SGD, AdamW
+from rustingbrain.training.optimizers import SGD, AdamW, Muon
 from rustingbrain.training.trainer import Trainer
 
 from .choosers import Each, Nth
@@ -32,9 +32,9 @@ DENSE = LmConfig(50257, 768, 1, 12, 4, 1408, qkv_bias=True, dropout=0.1)
 MOE = LmConfig(256, 768, 1, 12, 4, n_experts=16, expert_d_ff=704)
 
 
-def train(backend, dtype, config, optimizer=None):
+def train(backend, dtype, config, optimizer=None, moments="float32"):
     model = Transformer(config, backend, dtype.name, weights=lambda name, shape: np.zeros(shape, np.float32))
-    trainer, ids = Trainer(model, optimizer), np.zeros((1, 512), int)
+    trainer, ids = Trainer(model, optimizer, moments=moments), np.zeros((1, 512), int)
     trainer.step(ids, ids)
     trainer.evaluate(ids, ids)
 
@@ -61,6 +61,7 @@ def check(backend, dtype):
 WORKLOADS = {
     "dense": partial(train, config=DENSE, optimizer=AdamW()),
     "moe": partial(train, config=MOE, optimizer=SGD(momentum=0.9)),
+    "muon": partial(train, config=DENSE, optimizer=Muon(), moments="bfloat16"),
     "moe top 1": partial(train, config=replace(MOE, experts_per_token=1), optimizer=SGD()),
     **{f"head {size}": partial(attend, heads=Heads(12, 4, size)) for size in (16, 32, 48, 64, 128, 256)},
     **{f"head {size} window": partial(attend, heads=Heads(8, 8, size, 200)) for size in (64, 128)},
@@ -126,7 +127,13 @@ def compile_all(workload, capability, dtype, tmp_path, chooser, aligned=True):
 
 @pytest.mark.parametrize(
     ("workload", "capability", "dtype"),
-    [("dense", 90, BFLOAT16), ("moe", 90, BFLOAT16), ("head 128", 86, BFLOAT16), ("head 64", 120, FLOAT32)],
+    [
+        ("dense", 90, BFLOAT16),
+        ("muon", 90, BFLOAT16),
+        ("moe", 90, BFLOAT16),
+        ("head 128", 86, BFLOAT16),
+        ("head 64", 120, FLOAT32),
+    ],
     ids=str,
 )
 def test_a_sample_compiles(workload, capability, dtype, tmp_path):

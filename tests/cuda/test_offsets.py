@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from rustingbrain.backends.operands import BFLOAT16, FLOAT32, Flat, Heads, Routing, Status, Weight
+from rustingbrain.backends.operands import BFLOAT16, FLOAT32, Flat, Heads, Routing, Stack, Status, Weight
 
 from .choosers import Nth
 
@@ -61,6 +61,10 @@ def update(b):
     values, status = b.empty((ROWS * WIDTH,), FLOAT32), b.empty((len(Status),), FLOAT32)
     flat = Flat(values, values, b.empty(values.shape, BFLOAT16), values.size - 1)
     b.adamw(flat, (values, values), status, status, (0.9, 0.9), 1.0, 0.0)
+    starts = 0, values.size - SEQ_LEN * WIDTH
+    b.muon(
+        flat, flat.rounded, Stack(SEQ_LEN, WIDTH, starts, b.asarray(starts, np.int64), BFLOAT16), status, status, 0, 0
+    )
 
 
 @pytest.mark.parametrize("work", [elementwise, embedding, attention, experts, update])

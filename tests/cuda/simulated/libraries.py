@@ -120,6 +120,7 @@ class Cupy:
             get_elapsed_time=lambda start, stop: stop.clock - start.clock,
             runtime=SimpleNamespace(
                 CUDARuntimeError=real_cupy.cuda.runtime.CUDARuntimeError,
+                deviceGetPCIBusId=lambda index: f"0000:{index:02x}:00.0",
                 getDeviceCount=lambda: INDEX + 1,
                 getDeviceProperties=lambda index: properties | dict(sharedMemPerBlockOptin=card.shared_bytes),
                 memGetInfo=lambda: (card.memory_bytes - gpu.allocated, card.memory_bytes),
