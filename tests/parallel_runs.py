@@ -55,13 +55,15 @@ def on_the_cpu(world):
     _, threads = world.placement("cpu")
     assert threads == max(1, rb.get_backend("cpu").threads // world.size)
 
-    def lm(config, precision="float32"):
-        return lambda: with_lively_weights(rb.TransformerLm(config, "cpu", precision, threads=threads))
+    def lm(config, precision="float32", backend="cpu"):
+        return lambda: with_lively_weights(rb.TransformerLm(config, backend, precision, threads=threads))
 
     batches = [uneven(0), uneven(1), uneven(2, size=1), uneven(3)]  # one sequence leaves the others without a share
     for config in (DENSE, replace(MOE, dropout=0.1)):
-        for optimizer in (rb.AdamW(3e-3), rb.Muon(3e-3)):
+        # With the default eps, AdamW magnifies the rounding of the few gradients that cancel to about 1e-8.
+        for optimizer in (rb.AdamW(3e-3, eps=1e-6), rb.Muon(3e-3)):
             compare(world, lm(config), optimizer, batches, micro_batch_size=2)
+    compare(world, lm(config, "float64", "numpy"), rb.AdamW(3e-3), batches, 1e-12)
     compare(world, lambda: rb.Network([5, 2, 3], output="softmax"), rb.Muon(0.01), [blobs()] * 3)
 
     # At the default precision: the state passes through one process and back, and nothing of it changes.

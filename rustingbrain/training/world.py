@@ -6,6 +6,7 @@ import threading
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, TypeVar
 
 from ..backends import Backend
@@ -64,14 +65,7 @@ class World:
                 f"{expected} processes were launched, but MPI counts {MPI.COMM_WORLD.size}: the launcher does not suit "
                 f"the MPI that mpi4py loaded ({MPI.get_vendor()[0]}). Use that MPI's own mpiexec, or srun --mpi=pmi2."
             )
-        world, report = cls(MPI.COMM_WORLD), sys.excepthook
-
-        def report_and_stop(*failure: Any) -> None:
-            report(*failure)
-            world._abort()
-
-        sys.excepthook = report_and_stop
-        return world
+        return _everyone()
 
     def broadcast(self, value: T) -> T:
         """Rank 0's value."""
@@ -118,7 +112,17 @@ class World:
         traceback.print_exception(error)
         os._exit(1)  # MPI may not be called from this thread; the launcher sees the exit, and stops the others
 
-    def _abort(self) -> None:
-        sys.stdout.flush()
-        sys.stderr.flush()
-        self._all.Abort(1)
+
+@cache
+def _everyone() -> World:
+    from mpi4py import MPI
+    from mpi4py.run import set_abort_status
+
+    report = sys.excepthook
+
+    def report_and_stop(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+        set_abort_status(error)  # MPI's usual ending would wait for the others, which wait for this one
+        report(kind, error, trace)
+
+    sys.excepthook = report_and_stop
+    return World(MPI.COMM_WORLD)
