@@ -2,7 +2,7 @@
 
 from weakref import WeakKeyDictionary
 
-from ..operands import BFLOAT16, Array, DType, Weight
+from ..operands import FLOAT32, Array, DType, Weight
 from . import memory
 from .packing import pack_stack, pack_transposed
 
@@ -12,12 +12,16 @@ FEW_ROWS = 128
 _reused: WeakKeyDictionary[Weight, set[tuple[DType, bool]]] = WeakKeyDictionary()
 
 
+def worth_keeping(rows: int, dtype: DType, in_step: bool, stored: DType = FLOAT32) -> bool:
+    """A form as large as the `stored` weight doubles a model's size, so only products with few rows keep those."""
+    return dtype.itemsize < stored.itemsize or (rows < FEW_ROWS and not in_step)
+
+
 def packed_weight(threads: int, weight: Weight, x: Array, forward: bool) -> Array:
     """weight.T (forward) or weight, packed for products with x.
 
     A form that is used once an update is packed into cache, used, and dropped. One that has ever been wanted twice
-    (by micro-batches, chunks of the loss, or inference) is from then on kept until the weight changes. float32 forms
-    double a model's size, so only generation keeps those.
+    (by micro-batches, chunks of the loss, or inference) is from then on kept until the weight changes, if worth it.
     """
     key = x.dtype, forward
     packed = weight.layouts.get(key)
@@ -26,6 +30,6 @@ def packed_weight(threads: int, weight: Weight, x: Array, forward: bool) -> Arra
             _reused.setdefault(weight, set()).add(key)
         stack = weight.value.reshape(-1, *weight.value.shape[-2:])
         packed = (pack_transposed if forward else pack_stack)(threads, stack, x.dtype)
-        worth_it = x.dtype == BFLOAT16 or (len(x) < FEW_ROWS * len(stack) and not memory.in_step())
+        worth_it = worth_keeping(len(x) // len(stack), x.dtype, memory.in_step(), stack.dtype)
         weight.layouts[key] = packed if worth_it and key in _reused.get(weight, ()) else None
     return packed
