@@ -23,6 +23,7 @@ _HOMES = {
     "World": "training.world",
     "DivergedError": "training.loop",
     "TransformerLm": "api.lm",
+    "Conversation": "api.generating",
     "Network": "api.network",
     "split": "data.split",
     "load": "api.loading",
@@ -47,6 +48,7 @@ if TYPE_CHECKING:
     from . import plots as plots
     from .api.estimators import NetworkClassifier as NetworkClassifier
     from .api.estimators import NetworkRegressor as NetworkRegressor
+    from .api.generating import Conversation as Conversation
     from .api.lm import TransformerLm as TransformerLm
     from .api.loading import load as load
     from .api.network import Network as Network

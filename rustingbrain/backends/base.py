@@ -24,6 +24,7 @@ from .operands import (
     LowRank,
     RouterLoss,
     Routing,
+    Sampling,
     Stack,
     Weight,
     wide_dtype,
@@ -122,6 +123,17 @@ class Backend(ABC):
         """Join the same backend in the other processes of an mpi4py communicator."""
         return MpiCollectives(communicator)
 
+    def decoding(self, step: Callable[..., None], only_kernels: bool) -> Callable[..., None]:
+        """`repeatable` for a forward pass of one token a sequence, while the weights stay as they are.
+
+        `only_kernels` promises that the step computes nothing itself, not even with `xp`.
+        """
+        return self.repeatable(step)
+
+    def transient(self, work: Callable[[], object]) -> None:
+        """Run a forward pass that is to leave no derived copy of the weights behind."""
+        work()
+
     # Products
 
     @abstractmethod
@@ -219,12 +231,29 @@ class Backend(ABC):
     ) -> Array: ...
 
     @abstractmethod
+    def norm_heads(self, qkv: Array, q_gain: Array, k_gain: Array, eps: float, heads: Heads) -> None:
+        """RMSNorm of each query and key head in place, with wide gains [head_dim]. It has no backward."""
+
+    def append_kv(self, qkv: Array, positions: Array, table: Array, cache: Array, heads: Heads) -> None:
+        """`rope` and then `store_kv`, for one row a sequence."""
+        self.rope(qkv, positions, table, heads)
+        self.store_kv(qkv, positions, cache, heads)
+
+    @abstractmethod
     def store_kv(self, qkv: Array, positions: Array, cache: Array, heads: Heads) -> None:
         """Writes each row's keys and values to cache [batch, capacity, 2 * kv_width], at its position."""
 
     @abstractmethod
     def cached_attention(self, qkv: Array, positions: Array, cache: Array, heads: Heads) -> Array:
         """Attention for one row a sequence, over the cache up to its position. Later entries are finite junk."""
+
+    @abstractmethod
+    def sample(self, logits: Array, marks: Array, shares: Array, sampling: Sampling, tokens: Array) -> None:
+        """Draws tokens, int32 [rows], from wide logits [rows, vocab], and marks them SEEN in marks, int8 like logits.
+
+        A token is the first id at which the probabilities so far sum to more than the row's share, wide and below 1.
+        It is -1 if the logit of an id that is not BANNED is not finite.
+        """
 
     # Mixture of experts
 

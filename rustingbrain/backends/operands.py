@@ -1,5 +1,6 @@
 """What kernels are given besides plain arrays."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -7,6 +8,8 @@ from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
+
+from ..checks import number, whole_number
 
 Array: TypeAlias = Any
 """A NumPy or CuPy array, whichever the backend keeps."""
@@ -160,6 +163,41 @@ class RouterLoss:
     seq_len: int
     balance: float
     z: float
+
+
+SEEN, BANNED = 1, 2
+"""An id's mark in a sequence, where it is not 0: it has appeared, or is never to be drawn."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How a token is drawn. The steps apply in this order, and a cut keeps all that tie with the last one in."""
+
+    repetition_penalty: float = 1.0
+    """Divides the positive logits of the ids seen, and multiplies the others."""
+    temperature: float = 0.8
+    """0 always takes the most likely token, the lowest id among equals."""
+    top_k: int | None = None
+    top_p: float = 1.0
+    """Keeps the fewest likeliest tokens that make up this share of those left."""
+    min_p: float = 0.0
+    """Keeps the tokens with at least this share of the likeliest one's probability."""
+
+    def __post_init__(self) -> None:
+        if not 0.001 <= number("repetition_penalty", self.repetition_penalty) <= 1000:
+            raise ValueError(f"repetition_penalty must be from 0.001 to 1000, not {self.repetition_penalty!r}.")
+        number("temperature", self.temperature, zero=True)
+        if self.top_k is not None:
+            whole_number("top_k", self.top_k)
+        for name, share in (("top_p", self.top_p), ("min_p", self.min_p)):
+            if number(name, share, zero=name == "min_p") > 1:
+                raise ValueError(f"{name} must be at most 1, not {share!r}.")
+
+    @property
+    def sharpness(self) -> float:
+        """One over the temperature, within float32's range. It is infinite where only the likeliest token is left."""
+        greedy = self.temperature < 1e-30 or self.top_p < 1e-30
+        return math.inf if greedy else max(1 / float(self.temperature), 1e-30)
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,9 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
-def print_text(text: str) -> None:
+def print_text(text: str, end: str = "\n") -> None:
     encoding = sys.stdout.encoding or "utf-8"
-    print(printable(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    print(printable(text).encode(encoding, "backslashreplace").decode(encoding), end=end, flush=True)
 
 
 def _finite(value: Any) -> Any:

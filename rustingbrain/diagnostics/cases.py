@@ -9,10 +9,25 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from ..backends.operands import ACTIVATIONS, IGNORED, LOSSES, Flat, Heads, RouterLoss, Routing, Stack, Status
+from ..backends.operands import (
+    ACTIVATIONS,
+    BANNED,
+    IGNORED,
+    LOSSES,
+    SEEN,
+    Flat,
+    Heads,
+    RouterLoss,
+    Routing,
+    Sampling,
+    Stack,
+    Status,
+    Weight,
+)
 from ..nn import Tensor, ops
 from ..nn.lora import Adapter
 from .rig import Rig
@@ -99,6 +114,55 @@ def _cached_attention(rig: Rig, lengths: tuple[int, ...], heads: Heads) -> None:
     rig.backend.store_kv(prompt, rig.indices(np.arange(batch * seq) % seq), cache, heads)
     rig.backend.store_kv(new, rig.indices(lengths), cache, heads)
     rig.keep(cache=cache, y=rig.backend.cached_attention(new, rig.indices(lengths), cache, heads))
+
+
+def _new_token(rig: Rig, batch: int, heads: Heads) -> None:
+    qkv, cache = rig.array("qkv", batch, heads.width), rig.array("cache", batch, 7, 2 * heads.kv_width)
+    q_gain, k_gain = (rig.array(name, heads.head_dim, wide=True) for name in ("q gain", "k gain"))
+    rig.backend.norm_heads(qkv, q_gain, k_gain, 0.1, heads)
+    table = rig.array("table", 7, heads.head_dim, wide=True)
+    rig.backend.append_kv(qkv, rig.indices(rig.rng.integers(7, size=batch)), table, cache, heads)
+    rig.keep(qkv=qkv, cache=cache)
+
+
+def _inference(rig: Rig, rows: int, n_in: int, n_out: int, int8: bool, decoding: bool, n_experts: int = 0) -> None:
+    """Each kernel that reads a matrix in generation. In a decoding step, it is the replay whose results count."""
+    backend, shape = rig.backend, (n_experts, n_out, n_in) if n_experts else (n_out, n_in)
+    x, bias = rig.array("x", rows, n_in), rig.array("bias", n_out, wide=True)
+    value = rig.array("weight", *shape, wide=True, mean=rig.rng.normal(size=(*shape[:-1], 1)))
+    weight = Weight(value, backend.rounded(value, x.dtype))
+    if int8:
+        weight = backend.quantized(backend.to_numpy(value), x.dtype)
+    logits = backend.asarray(rig.rng.random((rows, max(n_experts, 2))).argsort(), rig.wide)
+    routing, slots = backend.route(logits, 2, True), rig.array("slots", 2 * rows, n_in)
+    found: dict[str, Any] = {}
+
+    def step(ids: Any) -> None:
+        if n_experts:
+            found.update(
+                y=backend.expert_dense(x, weight, routing), sums=backend.expert_combine(slots, weight, routing)
+            )
+        else:
+            found.update(y=backend.dense(x, weight, bias), wide=backend.dense(x, weight, wide=True))
+            found.update(rows=backend.embedding(ids, weight, x.dtype))
+
+    # The portable experts read from the device, so only the dense products are run often enough to be recorded.
+    run = backend.decoding(step, only_kernels=True) if decoding else lambda ids: step(rig.indices(ids))
+    for _ in range(1 if n_experts else 2):
+        run(rig.rng.integers(n_out, size=rows).astype(np.int32))
+    rig.keep(**found)
+
+
+def _sample(rig: Rig, rows: int, vocab: int, **settings: Any) -> None:
+    """Logits have ties. Banned ones may be anything, and the last row has a logit that is not finite."""
+    marks = rig.rng.choice([0, SEEN, BANNED], (rows + 1, vocab))
+    marks[:, vocab // 2] = 0
+    logits = np.where(marks == BANNED, np.nan, np.round(rig.rng.normal(0, 12, marks.shape)) / 4)
+    logits[-1, vocab // 2] = np.nan
+    marks, tokens = rig.backend.asarray(marks, np.int8), rig.indices([0] * len(marks))
+    shares = rig.backend.asarray([0, *rig.rng.integers(1024, size=rows) / 1024], rig.wide)
+    rig.backend.sample(rig.backend.asarray(logits, rig.wide), marks, shares, Sampling(**settings), tokens)
+    rig.keep(tokens=tokens, marks=marks)
 
 
 def _targets(rig: Rig, rows: int, vocab: int) -> np.ndarray:
@@ -283,6 +347,37 @@ CASES = [
         dict(lengths=(131, 0, 37), heads=Heads(4, 2, 48)),
         dict(lengths=(67, 2), heads=Heads(3, 1, 128, window=5)),
         dict(lengths=(19,), heads=Heads(17, 1, 160)),
+        dict(lengths=(419, 3), heads=Heads(2, 1, 22)),
+        dict(lengths=(331,), heads=Heads(2, 2, 16, window=263)),
+        differentiable=False,
+    ),
+    *_cases(
+        _new_token, dict(batch=1, heads=Heads(1, 1, 2)), dict(batch=5, heads=Heads(6, 2, 38)), differentiable=False
+    ),
+    *_cases(
+        _inference,
+        *(
+            dict(**shape, int8=int8, decoding=True)
+            for int8 in (False, True)
+            for shape in (
+                dict(rows=1, n_in=1, n_out=1),
+                dict(rows=7, n_in=307, n_out=131),
+                dict(rows=19, n_in=67, n_out=37, n_experts=3),
+            )
+        ),
+        dict(rows=2, n_in=128, n_out=263, int8=True, decoding=True),
+        dict(rows=37, n_in=19, n_out=5, int8=False, decoding=True),
+        dict(rows=37, n_in=131, n_out=67, int8=True, decoding=False),
+        dict(rows=37, n_in=67, n_out=70, int8=True, decoding=False, n_experts=3),
+        differentiable=False,
+    ),
+    *_cases(
+        _sample,
+        dict(rows=1, vocab=1),
+        dict(rows=3, vocab=4099, temperature=0, repetition_penalty=2),
+        dict(rows=5, vocab=4099, min_p=0.02),
+        dict(rows=3, vocab=131, temperature=1e30, top_k=7),
+        dict(rows=3, vocab=307, temperature=2, top_k=100, top_p=0.7, repetition_penalty=1.5),
         differentiable=False,
     ),
     *_cases(

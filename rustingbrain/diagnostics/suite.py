@@ -15,8 +15,8 @@ import numpy as np
 from ..api.lm import TransformerLm
 from ..api.network import Network
 from ..backends import NAMES, Backend, BackendUnavailableError, choose_dtype, get_backend
-from ..inference.generation import generate
-from ..inference.sampling import Sampling
+from ..backends.operands import Sampling
+from ..inference.generation import Continuation, generate
 from ..models.config import LmConfig
 from . import kernels, machine
 from .timing import time_calls, time_steps
@@ -153,11 +153,15 @@ def _train(opened: Callable[[], Backend], precision: str, workload: Workload) ->
 
 def _generate(opened: Callable[[], Backend], precision: str, workload: Workload) -> dict[str, Any]:
     prompts, n_new = workload.batch(0)[0][:, :PROMPT_TOKENS].tolist(), workload.seq_len - PROMPT_TOKENS
-    rngs, allowed = [np.random.default_rng(0)] * len(prompts), np.arange(workload.config.vocab_size)
+    rng, allowed = np.random.default_rng(0), np.arange(workload.config.vocab_size)
 
     def prepare(backend: Backend, config: LmConfig = workload.config) -> Callable[[], Any]:
         lm = TransformerLm(config, backend, precision)
-        call = partial(generate, lm, prompts, rngs, n_new, Sampling(temperature=0), allowed, None)
+
+        def call() -> object:
+            batch = [Continuation(list(prompt), rng) for prompt in prompts]
+            return list(generate(lm, batch, n_new, Sampling(temperature=0), allowed))
+
         call()
         return call
 

@@ -1,66 +1,53 @@
-"""Continues prompts with a key/value cache: one pass over the prompts, then one row a sequence for each token."""
+"""Continues prompts, token by token."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
+from ..backends.operands import Sampling
 from ..models.transformer import Transformer
-from ..nn import Pass, Positions, Tensor, ops
-from ..nn.attention import KvCache
-from .sampling import Sampling
+from .decoder import Decoder
+
+SHARE_STEPS = 1 << 24
+"""A random share is a whole number of these, so that it stays below 1 in float32."""
+SHRINK_AFTER = 8
+"""Finished sequences leave the batch once they are half of it and this many steps remain, since that records anew."""
+
+
+@dataclass(eq=False)
+class Continuation:
+    context: list[int]
+    """The prompt at first. It grows, and when it outgrows max_seq_len only the later half of that stays."""
+    rng: np.random.Generator
+    finished: bool = False
+    """Set it to draw no more tokens for this one."""
 
 
 def generate(
-    model: Transformer,
-    prompts: list[list[int]],
-    rngs: list[np.random.Generator],
-    max_new_tokens: int,
-    sampling: Sampling,
-    allowed: np.ndarray,
-    end_id: int | None,
-) -> list[list[int]]:
-    """The new ids for each prompt, drawn from the ids `allowed`, up to and without the end token.
-
-    A sequence that outgrows max_seq_len goes on from the later half of its context.
-    """
-    limit, contexts = model.config.max_seq_len, [list(prompt) for prompt in prompts]
-    outputs: list[list[int]] = [[] for _ in prompts]
-    capacity = min(limit, max(map(len, prompts)) + max_new_tokens)
-    active, cache = list(range(len(prompts))), None
-    with model.backend.active():
-        for _ in range(max_new_tokens):
-            if any(len(context) > limit for context in contexts):
-                contexts, cache = [c[-max(limit // 2, 1) :] if len(c) > limit else c for c in contexts], None
-            if cache is None:
-                cache = KvCache(capacity)
-                hidden = _read_prompts(model, contexts, cache)
-            else:
-                hidden = _read_last_tokens(model, contexts, cache)
-            logits = model.backend.to_numpy(ops.dense(hidden, model.head.weight, wide=True).data)
-            if len(allowed) < logits.shape[1]:
-                logits = logits[:, allowed]
-            for row in list(active):
-                token = int(allowed[sampling.pick(logits[row], rngs[row])])
-                if token == end_id:
-                    active.remove(row)
-                else:
-                    contexts[row].append(token)
-                    outputs[row].append(token)
-            if not active:
-                break
-    return outputs
-
-
-def _read_prompts(model: Transformer, contexts: list[list[int]], cache: KvCache) -> Tensor:
-    """Padding follows each prompt, so no prompt sees it, and new tokens overwrite it in the cache."""
-    backend, longest = model.backend, max(map(len, contexts))
-    ids = backend.asarray([context + [0] * (longest - len(context)) for context in contexts], np.int32)
-    hidden = model.hidden(Pass(backend, model.dtype), ids.ravel(), model.positions(ids, cache=cache))
-    last = backend.asarray([row * longest + len(context) - 1 for row, context in enumerate(contexts)], np.int32)
-    return Tensor(hidden.data[last], hidden.run)
-
-
-def _read_last_tokens(model: Transformer, contexts: list[list[int]], cache: KvCache) -> Tensor:
-    backend = model.backend
-    ids = backend.asarray([context[-1] for context in contexts], np.int32)
-    places = backend.asarray([len(context) - 1 for context in contexts], np.int32)
-    positions = Positions(1, places, model.rope_table(cache.capacity), cache=cache)
-    return model.hidden(Pass(backend, model.dtype), ids, positions)
+    model: Transformer, batch: Sequence[Continuation], max_new_tokens: int, sampling: Sampling, allowed: np.ndarray
+) -> Iterator[tuple[Continuation, int]]:
+    """Each new token, which is one of the ids `allowed`, with the sequence that it continues."""
+    if not max_new_tokens:
+        return
+    limit, backend, rows = model.config.max_seq_len, model.backend, sorted(batch, key=lambda row: -len(row.context))
+    capacity = max(min(limit, len(rows[0].context) + max_new_tokens), 2)
+    with backend.active():
+        decoder = Decoder(model, [row.context for row in rows], capacity, sampling, allowed)
+    for remaining in range(max_new_tokens, 0, -1):
+        if not (going := [i for i, row in enumerate(rows) if not row.finished]):
+            return
+        with backend.active():  # never across a yield, where the caller may do anything
+            if 2 * len(going) <= len(rows) and remaining >= SHRINK_AFTER:
+                rows = [rows[i] for i in going]
+                decoder.keep(going, max(len(row.context) for row in rows))
+            for i, row in enumerate(rows):
+                if len(row.context) > limit:
+                    row.context = row.context[-max(limit // 2, 1) :]
+                    decoder.read(i, [row.context])
+            shares = [int(row.rng.random() * SHARE_STEPS) / SHARE_STEPS for row in rows]
+            tokens = decoder.step([row.context[-1] for row in rows], [len(row.context) - 1 for row in rows], shares)
+        for row, token in zip(rows, tokens, strict=True):
+            if not row.finished:
+                row.context.append(token)
+                yield row, token

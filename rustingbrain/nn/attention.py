@@ -6,15 +6,23 @@ from ..backends.operands import Array, Heads
 from . import ops
 from .layers import INIT_STD, Dense, RmsNorm
 from .module import Module
-from .tape import Tensor
+from .tape import Pass, Tensor
 
 
 @dataclass
 class KvCache:
     """Keys and values by attention layer, [batch, capacity, 2 * kv_width] each, allocated when first written."""
 
+    batch: int
     capacity: int
     layers: dict["Attention", Array] = field(default_factory=dict)
+    rows: slice = field(default_factory=lambda: slice(None))
+    """The sequences that a pass works on."""
+
+    def of(self, layer: "Attention", run: Pass) -> Array:
+        if layer not in self.layers:
+            self.layers[layer] = run.backend.zeros((self.batch, self.capacity, 2 * layer.heads.kv_width), run.dtype)
+        return self.layers[layer][self.rows]
 
 
 @dataclass(frozen=True)
@@ -48,22 +56,16 @@ class Attention(Module):
 
     def __call__(self, x: Tensor, positions: Positions) -> Tensor:
         heads, qkv = self.heads, self.qkv(x)
-        if self.q_norm and self.k_norm:
+        backend, stored = x.run.backend, positions.cache.of(self, x.run) if positions.cache else None
+        if self.q_norm and self.k_norm and positions.cache:
+            backend.norm_heads(qkv.data, self.q_norm.weight.value, self.k_norm.weight.value, self.q_norm.eps, heads)
+        elif self.q_norm and self.k_norm:
             q, k, v = ops.columns(qkv, [heads.q_width, heads.kv_width, heads.kv_width], heads.head_dim)
             qkv = ops.joined([self.q_norm(q)[1], self.k_norm(k)[1], v], len(x.data))
         if positions.cache and positions.seq_len == 1:
-            x.run.backend.rope(qkv.data, positions.indices, positions.rope_table, heads)
-            stored = self._store(qkv, positions, positions.cache)
-            return self.out(Tensor(x.run.backend.cached_attention(qkv.data, positions.indices, stored, heads), x.run))
+            backend.append_kv(qkv.data, positions.indices, positions.rope_table, stored, heads)
+            return self.out(Tensor(backend.cached_attention(qkv.data, positions.indices, stored, heads), x.run))
         y = ops.attention(qkv, heads, positions.seq_len, positions.indices, positions.rope_table, positions.reach)
         if positions.cache:
-            self._store(qkv, positions, positions.cache)
+            backend.store_kv(qkv.data, positions.indices, stored, heads)
         return self.out(y)
-
-    def _store(self, qkv: Tensor, positions: Positions, cache: KvCache) -> Array:
-        backend = qkv.run.backend
-        if self not in cache.layers:
-            shape = len(qkv.data) // positions.seq_len, cache.capacity, 2 * self.heads.kv_width
-            cache.layers[self] = backend.zeros(shape, qkv.data.dtype)
-        backend.store_kv(qkv.data, positions.indices, cache.layers[self], self.heads)
-        return cache.layers[self]

@@ -5,6 +5,7 @@ import numba
 from . import target
 from .attention import AttentionKernels
 from .cache import CacheKernels
+from .decoding import Decoding
 from .dense import DenseKernels
 from .elementwise import ElementwiseKernels
 from .experts import ExpertKernels
@@ -13,12 +14,14 @@ from .low_rank import LowRankKernels
 from .muon import MuonKernels
 from .norm import NormKernels
 from .routing import RoutingKernels
+from .sampling import SamplingKernels
 from .update import UpdateKernels
 
 
 class CpuBackend(
     AttentionKernels,
     CacheKernels,
+    Decoding,
     DenseKernels,
     ElementwiseKernels,
     ExpertKernels,
@@ -27,6 +30,7 @@ class CpuBackend(
     MuonKernels,
     NormKernels,
     RoutingKernels,
+    SamplingKernels,
     UpdateKernels,
 ):
     name = "cpu"

@@ -4,11 +4,14 @@ from functools import lru_cache
 
 import numpy as np
 
-from ..operands import FLOAT32, Array, DType, Weight
+from ..operands import FLOAT32, Array, DType, Int8Weight, Weight
+from . import int8
 from .base import CpuBase, or_nothing, task_rows
+from .dots import dots
 from .launch import kernel
 from .product import add_weight_gradient, product
-from .simd import at, load, splat, store, sum_lanes
+from .replay import state
+from .simd import at, load, splat, store
 from .target import LANES
 from .weights import packed_weight
 
@@ -16,18 +19,6 @@ BLAS_PRODUCTS = 1 << 18
 """Up to so many multiplications, BLAS is done before a launch would be, and keeps to the calling thread."""
 DOT_ROWS = 4
 """Up to here, float32 rows are multiplied by the weights as they lie, as fast as memory delivers them."""
-
-
-@kernel
-def _dot_products(task: int, thread: int, size: int, weight: Array, x: Array, bias: Array, y: Array) -> None:
-    n = x.shape[1]
-    for column in task_rows(task, size, len(weight)):
-        w = at(weight, column)
-        for i in range(len(x)):
-            row, total = at(x, i), splat(0)
-            for j in range(0, n, LANES):
-                total += load(w, j, n) * load(row, j, n)
-            y[i, column] = sum_lanes(total) + (bias[column] if bias.size else 0)
 
 
 @kernel
@@ -65,17 +56,16 @@ def _one_segment(n_rows: int) -> Array:
 
 
 def _suits_blas(x: Array, weight: Weight) -> bool:
-    return x.itemsize == 4 and len(x) * weight.value.size <= BLAS_PRODUCTS
+    return x.itemsize == 4 and type(weight) is Weight and len(x) * weight.value.size <= BLAS_PRODUCTS
 
 
 class DenseKernels(CpuBase):
     def dense(self, x: Array, weight: Weight, bias: Array | None = None, wide: bool = False) -> Array:
-        if _suits_blas(x, weight):
+        if _suits_blas(x, weight) and not state.decoding:
             return super().dense(x, weight, bias, wide)
-        y = self.empty((len(x), len(weight.value)), FLOAT32 if wide else x.dtype)
-        if len(x) <= DOT_ROWS and x.dtype == FLOAT32:
-            self._by_rows(_dot_products, weight.value, x, or_nothing(bias), y)
-            return y
+        y = self.empty((len(x), weight.shape[0]), FLOAT32 if wide else x.dtype)
+        if state.decoding or (len(x) <= DOT_ROWS and x.dtype == FLOAT32):
+            return dots(self.threads, y, x, weight, _one_segment(len(x)), bias=or_nothing(bias))
         packed = packed_weight(self.threads, weight, x, forward=True)
         return product(self.threads, y, x, packed, _one_segment(len(x)), bias=or_nothing(bias))
 
@@ -98,8 +88,11 @@ class DenseKernels(CpuBase):
             product(self.threads, dx, dy, packed_weight(self.threads, weight, x, forward=False), offsets)
 
     def embedding(self, ids: Array, table: Weight, dtype: DType) -> Array:
-        y = self.empty((len(ids), table.value.shape[1]), dtype)
-        self._by_rows(_gather, y, ids, table.value)
+        y = self.empty((len(ids), table.shape[1]), dtype)
+        if isinstance(table, Int8Weight):
+            self._by_rows(int8.gather, y, ids, table.codes, table.scales)
+        else:
+            self._by_rows(_gather, y, ids, table.value)
         return y
 
     def embedding_backward(self, dy: Array, ids: Array, dtable: Array) -> None:

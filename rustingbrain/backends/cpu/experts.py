@@ -2,9 +2,11 @@
 
 from ..operands import Array, Routing, Weight
 from .base import CpuBase, task_rows
+from .dots import dots
 from .launch import kernel
 from .packing import NO_ROWS
 from .product import add_weight_gradient, product
+from .replay import state
 from .simd import at, load, splat, store
 from .target import LANES
 from .weights import packed_weight
@@ -43,7 +45,9 @@ class ExpertKernels(CpuBase):
         return self._products(dy, routing.tokens, weight, routing, forward=False)
 
     def _products(self, x: Array, rows: Array, weight: Weight, routing: Routing, forward: bool) -> Array:
-        y = self.empty((len(routing.tokens), weight.value.shape[1 if forward else 2]), x.dtype)
+        y = self.empty((len(routing.tokens), weight.shape[1 if forward else 2]), x.dtype)
+        if state.decoding:
+            return dots(self.threads, y, x, weight, routing.offsets, rows)
         return product(self.threads, y, x, packed_weight(self.threads, weight, x, forward), routing.offsets, rows)
 
     def _summed(self, x: Array, routing: Routing) -> Array:

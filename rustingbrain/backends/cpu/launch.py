@@ -16,12 +16,13 @@ from numba.extending import intrinsic
 
 from ..operands import BFLOAT16, Array
 from .jit import compile_cached, helper
-from .pool import POOL, offer
+from .pool import PLACE, POOL, offer
+from .replay import COUNTER_WORDS, JOB_WORDS, WORKER, state
 from .simd import I32, I64
 
 _WORKER = ir.FunctionType(ir.VoidType(), [I64, I64])
-_COUNTER = ir.ArrayType(I64, 16)
-"""Tasks taken from one thread's share, padded so that no two counters lie in one cache line."""
+_COUNTER = ir.ArrayType(I64, COUNTER_WORDS)
+"""Tasks taken from one thread's share."""
 _BODIES: dict[str, Any] = {}
 """Launchers know their kernel by name: Numba cannot cache a function that closes over a compiled one."""
 
@@ -32,7 +33,7 @@ def _define_worker(module: Any, job_type: Any, run_task: Callable[..., None]) ->
     worker.linkage = "internal"
     builder, thread = ir.IRBuilder(worker.append_basic_block()), worker.args[0]
     job = builder.load(builder.inttoptr(worker.args[1], job_type.as_pointer()))
-    counters, n_threads, n_tasks, arguments = cgutils.unpack_tuple(builder, job, 4)
+    counters, n_threads, n_tasks, _, arguments = cgutils.unpack_tuple(builder, job, 5)
     with cgutils.for_range(builder, n_threads) as visit:
         owner = builder.urem(builder.add(thread, visit.index), n_threads)
         first, stop = (builder.udiv(builder.mul(builder.add(owner, I64(i)), n_tasks), n_threads) for i in (0, 1))
@@ -53,28 +54,31 @@ def _define_worker(module: Any, job_type: Any, run_task: Callable[..., None]) ->
 
 
 @intrinsic(prefer_literal=True)
-def _job(typing: Any, name: Any, n_threads: Any, n_tasks: Any, arguments: Any) -> Any:
-    """The addresses of the named kernel's worker and of its job: counters and arguments, on the caller's stack."""
+def _job(typing: Any, name: Any, n_threads: Any, n_tasks: Any, arguments: Any, place: Any) -> Any:
+    """The addresses of the named kernel's worker and of its job, which lies at `place` or on the caller's stack."""
     body = _BODIES[name.literal_value]
     body_signature = typing.resolve_function_type(numba.typeof(body), (types.int64, types.int64, *arguments), {})
     compiled = body.overloads[body_signature.args]
 
     def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        _, n_threads, n_tasks, values = args
+        _, n_threads, n_tasks, values, place = args
         context.add_linking_libs([compiled.library])
         counters = builder.alloca(_COUNTER, n_threads)
         with cgutils.for_range(builder, n_threads) as loop:
             builder.store(I64(0), builder.gep(counters, [loop.index, I32(0)]))
-        job = cgutils.make_anonymous_struct(builder, [counters, n_threads, n_tasks, values])
+        job = cgutils.make_anonymous_struct(builder, [counters, n_threads, n_tasks, I64(0), values])
         worker = _define_worker(
             builder.module,
             job.type,
             lambda inner, values: context.call_internal_no_propagate(inner, compiled.fndesc, body_signature, values),
         )
-        addresses = [builder.ptrtoint(pointer, I64) for pointer in (worker, cgutils.alloca_once_value(builder, job))]
-        return context.make_tuple(builder, signature.return_type, addresses)
+        worker, stack = (builder.ptrtoint(pointer, I64) for pointer in (worker, cgutils.alloca_once(builder, job.type)))
+        if context.get_abi_sizeof(job.type) <= 8 * JOB_WORDS:  # or else the recording finds its place empty
+            stack = builder.select(builder.icmp_unsigned("==", place, I64(0)), stack, place)
+        builder.store(builder.insert_value(job, worker, WORKER), builder.inttoptr(stack, job.type.as_pointer()))
+        return context.make_tuple(builder, signature.return_type, [worker, stack])
 
-    return types.UniTuple(types.int64, 2)(name, types.int64, types.int64, arguments), codegen
+    return types.UniTuple(types.int64, 2)(name, types.int64, types.int64, arguments, types.int64), codegen
 
 
 def _plain(arguments: tuple[Any, ...]) -> list[Any]:
@@ -95,11 +99,12 @@ def kernel(body: Callable[..., None]) -> Callable[..., None]:
     _BODIES[name] = helper(body)
 
     def launcher(board: Array, n_threads: int, n_tasks: int, *arguments: Any) -> None:
-        offer(board, n_threads, *_job(name, n_threads, n_tasks, arguments))
+        offer(board, n_threads, *_job(name, n_threads, n_tasks, arguments, board[PLACE]))
 
     compiled = compile_cached(launcher, name)
 
     def launch(n_threads: int, n_tasks: int, *arguments: Any) -> None:
-        POOL.run(compiled, max(1, min(n_threads, n_tasks)), n_tasks, *_plain(arguments))
+        place = state.recording.place_for(arguments) if state.recording else 0
+        POOL.run(compiled, place, max(1, min(n_threads, n_tasks)), n_tasks, *_plain(arguments))
 
     return launch

@@ -30,7 +30,7 @@ from .target import PAUSE
 CGROUP = Path("/sys/fs/cgroup")
 
 # Places on the board that the threads share. BUSY, which they all write, has a cache line to itself.
-OFFERS, JOB, WORKER, N_THREADS, GIVE_WAY, CLOSED, BUSY = 0, 1, 2, 3, 4, 5, 24
+OFFERS, JOB, WORKER, N_THREADS, GIVE_WAY, CLOSED, BUSY, PLACE = 0, 1, 2, 3, 4, 5, 24, 40
 
 CALLER_SPINS, HELPER_SPINS = 20000, 200
 """Looks at the board before a waiting thread starts to give way to other programs between looks."""
@@ -131,7 +131,7 @@ _compiled_serve = compile_cached(_serve, "serve")
 
 class Pool:
     def __init__(self) -> None:
-        self._board = np.zeros(BUSY + 16, np.int64)
+        self._board = np.zeros(PLACE + 1, np.int64)
         if sys.platform == "win32":
             give_way = ctypes.windll.kernel32.SwitchToThread
         else:
@@ -141,11 +141,15 @@ class Pool:
         self._n_threads = 1
         self._asleep: dict[int, threading.Lock] = {}
 
-    def run(self, launcher: Callable[..., None], n_threads: int, *arguments: Any) -> None:
-        """Call launcher(board, n_threads, *arguments), which makes an offer. Python threads take turns."""
+    def run(self, launcher: Callable[..., None], place: int, n_threads: int, *arguments: Any) -> None:
+        """Call launcher(board, n_threads, *arguments), which makes an offer. Python threads take turns.
+
+        It builds its job at the address `place`, unless that is 0.
+        """
         with self._turn:
             if self._asleep or n_threads > self._n_threads:
                 self._rouse(n_threads)
+            self._board[PLACE] = place
             launcher(self._board, n_threads, *arguments)
 
     def _rouse(self, n_threads: int) -> None:

@@ -43,6 +43,8 @@ def _sort(
     gates: Array,
 ) -> None:
     """A counting sort, as one task. offsets[e + 1] starts as expert e's first slot and is advanced to its end."""
+    for i in range(len(offsets)):
+        offsets[i] = 0
     for token in range(len(experts)):
         for choice in range(experts.shape[1]):
             offsets[experts[token, choice] + 1] += 1
@@ -102,7 +104,7 @@ class RoutingKernels(CpuBase):
         n_tokens, n_experts = logits.shape
         experts, slots = (self.empty((n_tokens, k), np.int32) for _ in range(2))
         token_gates, gates = self.empty((n_tokens, k), FLOAT32), self.empty((n_tokens * k,), FLOAT32)
-        tokens, offsets = self.empty((n_tokens * k,), np.int32), np.zeros(n_experts + 1, np.int32)
+        tokens, offsets = self.empty((n_tokens * k,), np.int32), self.empty((n_experts + 1,), np.int32)
         scratch = self._scratch(n_experts)
         _choose(self.threads, -(-n_tokens // TASK_TOKENS), logits, renormalise, experts, token_gates, scratch)
         _sort(1, 1, experts, token_gates, slots, tokens, offsets, gates)

@@ -15,8 +15,8 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 from .target import LANES, NATIVE_BFLOAT16
 
-I16, I32, I64, F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
-FLOATS, WORDS, HALVES = (ir.VectorType(kind, LANES) for kind in (F32, I32, I16))
+I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+FLOATS, WORDS, HALVES, BYTES = (ir.VectorType(kind, LANES) for kind in (F32, I32, I16, I8))
 FUSE = ("contract",)
 """The only liberty taken with floating point: a product and a sum may fuse. NaN and infinity keep their meaning."""
 
@@ -58,6 +58,8 @@ def lanes_below(builder: Any, count: Any) -> Any:
 def widened(builder: Any, value: Any) -> Any:
     if value.type == FLOATS:
         return value
+    if value.type == BYTES:
+        return builder.sitofp(value, FLOATS)
     return builder.bitcast(builder.shl(builder.zext(value, WORDS), WORDS(16)), FLOATS)
 
 
@@ -74,21 +76,21 @@ def narrowed(builder: Any, value: Any) -> Any:
 
 
 def _masked(name: str, kind: Any) -> str:
-    return f"llvm.masked.{name}.v{LANES}{'f32' if kind == FLOATS else 'i16'}.p0"
+    return f"llvm.masked.{name}.v{LANES}{'f32' if kind == FLOATS else kind.element}.p0"
 
 
 def read(builder: Any, pointer: Any, kind: Any, count: Any = None) -> Any:
     """A vector as it is stored, with zeros from lane `count` on. Masked access is slow on some processors: branch."""
-    pointer = builder.bitcast(pointer, kind.as_pointer())
+    pointer, align = builder.bitcast(pointer, kind.as_pointer()), 1 if kind == BYTES else 2
     if count is None:
-        return builder.load(pointer, align=2, typ=kind)
+        return builder.load(pointer, align=align, typ=kind)
     value = cgutils.alloca_once(builder, kind)
     with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, part):
         with whole:
             builder.store(read(builder, pointer, kind), value)
         with part:
             mask = lanes_below(builder, count)
-            builder.store(call(builder, _masked("load", kind), kind, pointer, I32(2), mask, kind(None)), value)
+            builder.store(call(builder, _masked("load", kind), kind, pointer, I32(align), mask, kind(None)), value)
     return builder.load(value)
 
 
@@ -106,7 +108,7 @@ def write(builder: Any, pointer: Any, value: Any, count: Any = None) -> None:
 
 
 def stored_as(pointer_type: Any) -> Any:
-    return {types.float32: FLOATS, types.uint16: HALVES}[pointer_type.dtype]
+    return {types.float32: FLOATS, types.uint16: HALVES, types.int8: BYTES}[pointer_type.dtype]
 
 
 def fetch(builder: Any, pointer: Any, level: int) -> None:
@@ -212,6 +214,22 @@ def keep_lanes(_: Any, value: Any, first: Any, stop: Any, fill: Any) -> Any:
         return builder.select(kept, _as_vector(context, builder, args[0], value), spread(builder, args[3]))
 
     return vector(value, types.int64, types.int64, types.float32), codegen
+
+
+@intrinsic
+def if_at_most(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
+    """Lane by lane, `then` where a <= b. Each may be a scalar."""
+
+    def codegen(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        a, b, *choices = (_as_vector(context, builder, *pair) for pair in zip(args, signature.args, strict=True))
+        return builder.select(builder.fcmp_ordered("<=", a, b), *choices)
+
+    return vector(a, b, then, otherwise), codegen
+
+
+@intrinsic
+def prefetch(_: Any, pointer: Any) -> Any:
+    return types.void(pointer), lambda _context, builder, _signature, args: fetch(builder, args[0], level=1)
 
 
 def _larger(builder: Any, a: Any, b: Any) -> Any:

@@ -45,7 +45,7 @@ def _pointer(builder: Any, address: Any, *terms: tuple[Any, Any]) -> Any:
     return builder.inttoptr(_offset(builder, address, *terms), I32.as_pointer())
 
 
-def _multiply_add(builder: Any, total: Any, a: Any, b: Any, paired: bool) -> Any:
+def multiply_add(builder: Any, total: Any, a: Any, b: Any, paired: bool) -> Any:
     if paired and NATIVE_BFLOAT16:
         a, b = (builder.bitcast(x, ir.VectorType(simd.BFloat(), 2 * LANES)) for x in (a, b))
         return simd.call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, a, b)
@@ -74,7 +74,7 @@ def _emit_tile(builder: Any, p: Any, first: Any, n_rows: int, n_vectors: int, pa
         for a_row, row_sums in zip(a_rows, sums, strict=True):
             a = simd.spread(builder, builder.load(_pointer(builder, a_row, (word, p.a_word)), align=2))
             for total, column in zip(row_sums, b, strict=True):
-                builder.store(_multiply_add(builder, builder.load(total), a, column, paired), total)
+                builder.store(multiply_add(builder, builder.load(total), a, column, paired), total)
 
     # The tiles of a call fetch the next panel between them, a line each round.
     rounds = builder.sdiv(p.words, I64(UNROLL))

@@ -2,9 +2,11 @@
 
 from weakref import WeakKeyDictionary
 
-from ..operands import FLOAT32, Array, DType, Weight
+from ..operands import FLOAT32, Array, DType, Int8Weight, Weight
 from . import memory
+from .int8 import pack_int8
 from .packing import pack_stack, pack_transposed
+from .replay import state
 
 FEW_ROWS = 128
 """Below this many rows, packing a weight is a large part of multiplying by it."""
@@ -23,6 +25,8 @@ def packed_weight(threads: int, weight: Weight, x: Array, forward: bool) -> Arra
     A form that is used once an update is packed into cache, used, and dropped. One that has ever been wanted twice
     (by micro-batches, chunks of the loss, or inference) is from then on kept until the weight changes, if worth it.
     """
+    if isinstance(weight, Int8Weight):
+        return pack_int8(threads, weight, x.dtype)
     key = x.dtype, forward
     packed = weight.layouts.get(key)
     if packed is None:
@@ -31,5 +35,6 @@ def packed_weight(threads: int, weight: Weight, x: Array, forward: bool) -> Arra
         stack = weight.value.reshape(-1, *weight.value.shape[-2:])
         packed = (pack_transposed if forward else pack_stack)(threads, stack, x.dtype)
         worth_it = worth_keeping(len(x) // len(stack), x.dtype, memory.in_step(), stack.dtype)
-        weight.layouts[key] = packed if worth_it and key in _reused.get(weight, ()) else None
+        if not state.transient:
+            weight.layouts[key] = packed if worth_it and key in _reused.get(weight, ()) else None
     return packed

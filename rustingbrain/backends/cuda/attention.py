@@ -35,6 +35,8 @@ BACKWARD_TILES = {
 }
 LARGEST_HEAD = 256
 """No tile of a larger head fits in shared memory, so the portable kernels take those."""
+PART_KEYS, MOST_PARTS, ENOUGH_PROGRAMS = 128, 32, 256
+"""A cache is cut into parts of at least so many keys, at most so many, until there are so many programs."""
 SAMPLE_BATCH, SAMPLE_SEQ_LEN = 2, 150
 """More than the largest tile, and a multiple of none."""
 SAMPLE_EXAMPLE = 37
@@ -140,8 +142,17 @@ class AttentionKernels(TritonKernels):
         y, n = self.empty((len(qkv), heads.q_width), qkv.dtype), _padded_head(heads)
         keys = min(64, (16 << 10) // (n * qkv.itemsize))  # at most 16 KiB of them a turn
         tile = Tile(16, n, keys, 4 if qkv.dtype == BFLOAT16 else 8, 2)
-        grid = (len(qkv) * heads.n_kv_heads * cdiv(heads.group, tile.m),)
-        self.launch(flash.cached, grid, qkv, positions, cache, y, cache.shape[1], **_options(heads, tile))
+        programs, capacity = len(qkv) * heads.n_kv_heads * cdiv(heads.group, tile.m), cache.shape[1]
+        n_parts = min(min(heads.window or capacity, capacity) // PART_KEYS, cdiv(ENOUGH_PROGRAMS, programs), MOST_PARTS)
+        if n_parts < 2:
+            self.launch(flash.cached, (programs,), qkv, positions, cache, y, None, capacity, **_options(heads, tile))
+            return y
+        parts, lse = (self.empty((len(qkv), n_parts, width), FLOAT32) for width in (heads.q_width, heads.n_heads))
+        self.launch(
+            flash.cached, (programs, n_parts), qkv, positions, cache, parts, lse, capacity, **_options(heads, tile)
+        )
+        sizes = dict(HEADS=heads.n_heads, DIM=heads.head_dim, PARTS=MOST_PARTS, N=n)
+        self.launch(flash.join, (len(qkv) * heads.n_heads,), parts, lse, y, n_parts, **sizes)
         return y
 
     def _best_attention(self, backward: bool, reach: Array | None, *arguments: Any) -> Any:

@@ -11,7 +11,13 @@ from triton.compiler import ASTSource
 
 from ..operands import BFLOAT16, FLOAT32
 
-POINTERS = {FLOAT32: "*fp32", BFLOAT16: "*bf16", np.dtype(np.int32): "*i32", np.dtype(np.int64): "*i64"}
+POINTERS = {
+    FLOAT32: "*fp32",
+    BFLOAT16: "*bf16",
+    np.dtype(np.int32): "*i32",
+    np.dtype(np.int8): "*i8",
+    np.dtype(np.int64): "*i64",
+}
 ALIGNED = ":16"
 """Ends the type of a pointer that is a multiple of 16 bytes. Only such loads are vectorised and pipelined."""
 SCRATCH = [None, None]
@@ -46,7 +52,7 @@ def marshal(arguments: tuple[Any, ...]) -> tuple[tuple[str, ...], list[Any]]:
             values.append(np.float32(x))
         elif isinstance(x, np.ndarray) or x.dtype not in POINTERS or not x.flags.c_contiguous:
             raise ValueError(
-                "CUDA kernels take contiguous device arrays of float32, bfloat16, int32 or int64, "
+                "CUDA kernels take contiguous device arrays of float32, bfloat16 or signed integers, "
                 f"not a {type(x).__module__} array of {x.dtype} with shape {x.shape} and strides {x.strides}."
             )
         else:

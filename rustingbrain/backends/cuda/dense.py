@@ -55,7 +55,7 @@ def _parts(n_out: int, row_length: int) -> list[slice]:
 
 class DenseKernels(TritonKernels):
     def dense(self, x: Array, weight: Weight, bias: Array | None = None, wide: bool = False) -> Array:
-        y, n_out = self.padded_dense(x, weight, wide_dtype(x.dtype) if wide else x.dtype), len(weight.value)
+        y, n_out = self.padded_dense(x, weight, wide_dtype(x.dtype) if wide else x.dtype), weight.shape[0]
         if y.shape[1] != n_out:
             y = self.xp.ascontiguousarray(y[:, :n_out])
         if bias is not None:
@@ -64,7 +64,7 @@ class DenseKernels(TritonKernels):
 
     def padded_dense(self, x: Array, weight: Weight, dtype: DType) -> Array:
         """x @ weight.T in the first columns of [rows, padded(out)]."""
-        n_out = len(weight.value)
+        n_out = weight.shape[0]
         y = self.empty((len(x), padded(n_out)), dtype)
         for part in _parts(n_out, y.shape[1]):
             multiply(self.device, x, weight.operand[part].T, y[:, part])
@@ -74,7 +74,7 @@ class DenseKernels(TritonKernels):
         self, dy: Array, x: Array, weight: Weight, dweight: Array | None, dbias: Array | None, dx: Array | None
     ) -> None:
         """Without a bias, dy may have the padded rows of `padded_dense`."""
-        for part in _parts(len(weight.value), dy.shape[1]):
+        for part in _parts(weight.shape[0], dy.shape[1]):
             if dweight is not None:
                 multiply(self.device, dy[:, part].T, x, dweight[part], add=True)
             if dx is not None:

@@ -48,15 +48,11 @@ def _product(
     """y[scatter[slot]] = x[gather[slot]] @ its expert's matrix, or that transposed. An index of None is the slot."""
     # Neighbouring programs share their rows of x. Tiles of rows are numbered through all experts.
     tile, column = tl.program_id(0) // tl.cdiv(OUTER, N), tl.program_id(0) % tl.cdiv(OUTER, N) * N + tl.arange(0, N)
-    each = tl.arange(0, EXPERTS)
-    sizes = tl.load(offsets + each + 1, each < n_experts, other=0) - tl.load(offsets + each, each < n_experts, other=0)
-    tiles = tl.cdiv(sizes, M)
-    passed = tl.cumsum(tiles, 0) <= tile
-    expert = tl.sum(passed.to(tl.int32))
-    if expert < n_experts:
-        slot = tl.load(offsets + expert) + (tile - tl.sum(tl.where(passed, tiles, 0))) * M + tl.arange(0, M)
-        present = slot < tl.load(offsets + expert + 1)
-        rows, inner = x + _indexed(gather, slot, present)[:, None] * INNER, tl.arange(0, K)
+    expert, first, stop = my_expert(offsets, n_experts, tile, EXPERTS, M)
+    if first < stop:
+        slot = first + tl.arange(0, M)
+        present = slot < stop
+        rows, inner = x + indexed(gather, slot, present)[:, None] * INNER, tl.arange(0, K)
         matrix = weight + expert.to(tl.int64) * (INNER * OUTER)
         total = tl.zeros([M, N], tl.float32)
         for start in range(0, INNER, K):
@@ -65,12 +61,24 @@ def _product(
             place = column[None, :] * INNER + at[:, None] if TRANSPOSE else at[:, None] * OUTER + column[None, :]
             b = tl.load(matrix + place, (at[:, None] < INNER) & (column[None, :] < OUTER), other=0.0)
             total = dot(a, b, total)
-        results = y + _indexed(scatter, slot, present)[:, None] * OUTER + column[None, :]
+        results = y + indexed(scatter, slot, present)[:, None] * OUTER + column[None, :]
         tl.store(results, total, present[:, None] & (column[None, :] < OUTER))
 
 
 @triton.jit
-def _indexed(index, slot, present):
+def my_expert(offsets, n_experts, tile, EXPERTS, M):
+    """Whose tile of M slots that is, its first slot, and where the expert's end. Past the last tile there are none."""
+    each = tl.arange(0, EXPERTS)
+    sizes = tl.load(offsets + each + 1, each < n_experts, other=0) - tl.load(offsets + each, each < n_experts, other=0)
+    tiles = tl.cdiv(sizes, M)
+    passed = tl.cumsum(tiles, 0) <= tile
+    expert = tl.sum(passed.to(tl.int32))
+    first = tl.load(offsets + expert, expert < n_experts, other=0) + (tile - tl.sum(tl.where(passed, tiles, 0))) * M
+    return expert, first, tl.load(offsets + expert + 1, expert < n_experts, other=0)
+
+
+@triton.jit
+def indexed(index, slot, present):
     if index is not None:
         slot = tl.load(index + slot, present, other=0)
     return slot.to(tl.int64)
@@ -89,9 +97,9 @@ def _weight_gradient(
         for start in range(first, stop, K):
             slot = start + tl.arange(0, K)[:, None]
             present = slot < stop
-            a_at = dy + _indexed(dy_rows, slot, present) * OUT + outs[None, :]
+            a_at = dy + indexed(dy_rows, slot, present) * OUT + outs[None, :]
             a = tl.load(a_at, present & (outs[None, :] < OUT), other=0.0)
-            b = tl.load(x + _indexed(x_rows, slot, present) * IN + ins, present & (ins < IN), other=0.0)
+            b = tl.load(x + indexed(x_rows, slot, present) * IN + ins, present & (ins < IN), other=0.0)
             total = dot(tl.trans(a), b, total)
         at = dweight + expert.to(tl.int64) * (OUT * IN) + outs[:, None] * IN + ins
         inside = (outs[:, None] < OUT) & (ins < IN)

@@ -146,6 +146,7 @@ def cached(
     positions,
     cache,
     y,
+    lse,
     capacity,
     HEADS: constexpr,
     KV_HEADS: constexpr,
@@ -155,17 +156,38 @@ def cached(
     N: constexpr,
     K: constexpr,
 ):
-    """One token a sequence. The rows of a tile are the query heads that share a key head."""
+    """One token a sequence. The rows of a tile are the query heads that share a key head.
+
+    The grid's second axis cuts the keys into parts, each with its own y and, if there are several, its logsumexp.
+    """
     GROUP: constexpr = HEADS // KV_HEADS
-    sequence, kv_head, tile = _my_work(GROUP, KV_HEADS, M)
-    position, group = tl.load(positions + sequence), kv_head * (GROUP * DIM)
-    q = _load(qkv + sequence * ((HEADS + 2 * KV_HEADS) * DIM) + group, tile * M, GROUP, DIM, DIM, M, N)
     STRIDE: constexpr = 2 * KV_HEADS * DIM
-    keys, query = cache + sequence * capacity * STRIDE + kv_head * DIM, tl.full([M, 1], 0, tl.int32) + position
-    result, _ = _attend(
-        q, query, keys, keys + KV_HEADS * DIM, position, position + 1, None, STRIDE, DIM, WINDOW, M, N, K
+    sequence, kv_head, tile = _my_work(GROUP, KV_HEADS, M)
+    stop, part, parts = tl.load(positions + sequence) + 1, tl.program_id(1), tl.num_programs(1)
+    seen = stop if WINDOW is None else tl.minimum(stop, WINDOW)
+    size = tl.cdiv(seen, parts * K) * K
+    count = tl.maximum(tl.minimum(seen - part * size, size), 0)
+    q = _load(qkv + (sequence * (HEADS + 2 * KV_HEADS) + kv_head * GROUP) * DIM, tile * M, GROUP, DIM, DIM, M, N)
+    keys = cache + (sequence * capacity + stop - seen + part * size) * STRIDE + kv_head * DIM
+    last, values = tl.maximum(count - 1, 0), keys + KV_HEADS * DIM
+    result, sums = _attend(
+        q, tl.full([M, 1], 0, tl.int32) + last, keys, values, last, count, None, STRIDE, DIM, None, M, N, K
     )
-    _store(y + sequence * (HEADS * DIM) + group, result, tile * M, GROUP, DIM, DIM, M, N)
+    first_head, head = (sequence * parts + part) * HEADS + kv_head * GROUP, tile * M + tl.arange(0, M)
+    _store(y + first_head * DIM, tl.where(count > 0, result, 0.0), tile * M, GROUP, DIM, DIM, M, N)
+    if lse is not None:
+        tl.store(lse + first_head + head, sums, head < GROUP)
+
+
+@triton.jit
+def join(parts, lse, y, n_parts, HEADS: constexpr, DIM: constexpr, PARTS: constexpr, N: constexpr):
+    """One head of one sequence, from the parts that `cached` left. An empty part has a logsumexp of minus infinity."""
+    head, part, column = tl.program_id(0).to(tl.int64), tl.arange(0, PARTS), tl.arange(0, N)
+    at = (head // HEADS * n_parts + part) * HEADS + head % HEADS
+    sums = tl.load(lse + at, part < n_parts, other=float("-inf"))
+    shares = tl.exp(sums - tl.max(sums))
+    results = tl.load(parts + at[:, None] * DIM + column, (part < n_parts)[:, None] & (column < DIM), other=0.0)
+    tl.store(y + head * DIM + column, tl.sum(results * shares[:, None], 0) / tl.sum(shares), column < DIM)
 
 
 @triton.jit

@@ -66,7 +66,7 @@ class LossKernels(DenseKernels):
     def vocabulary_loss(
         self, x: Array, head: Weight, targets: Array, losses: Array, dhead: Array | None, dx: Array | None
     ) -> None:
-        rows, vocab = len(x), len(head.value)
+        rows, vocab = len(x), head.shape[0]
         n_chunks = cdiv(rows * vocab * x.itemsize, self.logits_bytes)
         size = cdiv(rows, n_chunks * ROW_MULTIPLE) * ROW_MULTIPLE
         for start in range(0, rows, size):

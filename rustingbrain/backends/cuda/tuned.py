@@ -3,26 +3,28 @@
 import numpy as np
 
 from .attention import AttentionKernels
-from .dense import DenseKernels
+from .cache import CacheKernels
 from .device import Device
 from .elementwise import ElementwiseKernels
-from .experts import ExpertKernels
+from .int8 import Int8Kernels
 from .loss import LossKernels
 from .muon import MuonKernels
 from .norm import NormKernels
 from .routing import RoutingKernels
+from .sampling import SamplingKernels
 from .update import UpdateKernels
 
 
 class CudaBackend(
     AttentionKernels,
+    CacheKernels,
     ElementwiseKernels,
-    ExpertKernels,
+    Int8Kernels,
     LossKernels,
-    DenseKernels,
     MuonKernels,
     NormKernels,
     RoutingKernels,
+    SamplingKernels,
     UpdateKernels,
 ):
     """cuBLAS for dense products, and Triton for all the rest."""

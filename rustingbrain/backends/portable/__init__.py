@@ -13,6 +13,7 @@ from .loss import LossKernels
 from .low_rank import LowRankKernels
 from .norm import NormKernels
 from .routing import RoutingKernels
+from .sampling import SamplingKernels
 from .update import UpdateKernels
 
 
@@ -25,6 +26,7 @@ class PortableBackend(
     LowRankKernels,
     NormKernels,
     RoutingKernels,
+    SamplingKernels,
     UpdateKernels,
 ):
     """All the kernels. A subclass adds the memory that they run on."""

@@ -82,6 +82,11 @@ class AttentionKernels(Backend):
         dqkv = xp.concatenate([_by_row(part) for part in (dq, dk, dv)], axis=1)
         return dqkv.astype(qkv.dtype, order="C", copy=False)
 
+    def norm_heads(self, qkv: Array, q_gain: Array, k_gain: Array, eps: float, heads: Heads) -> None:
+        for columns, gain in ((slice(heads.q_width), q_gain), (slice(heads.q_width, -heads.kv_width), k_gain)):
+            by_head = self.xp.ascontiguousarray(qkv[:, columns]).reshape(-1, heads.head_dim)
+            qkv[:, columns] = self.rms_norm(by_head, None, gain, eps)[1].reshape(len(qkv), -1)
+
     def store_kv(self, qkv: Array, positions: Array, cache: Array, heads: Heads) -> None:
         sequences = self.xp.arange(len(qkv)) // (len(qkv) // len(cache))
         cache[sequences, positions] = qkv[:, heads.q_width :]

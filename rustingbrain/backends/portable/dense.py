@@ -1,7 +1,7 @@
 """Matrix products and embeddings."""
 
 from ..base import Backend
-from ..operands import Array, DType, Weight
+from ..operands import Array, DType, Int8Weight, Weight
 
 
 class DenseKernels(Backend):
@@ -25,6 +25,8 @@ class DenseKernels(Backend):
             dx[...] = self.matmul(dy, weight.operand)
 
     def embedding(self, ids: Array, table: Weight, dtype: DType) -> Array:
+        if isinstance(table, Int8Weight):
+            return table.rows(ids)
         return table.operand.take(ids, 0).astype(dtype, copy=False)
 
     def embedding_backward(self, dy: Array, ids: Array, dtable: Array) -> None:

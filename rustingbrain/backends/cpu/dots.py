@@ -1,0 +1,177 @@
+"""Products of a few rows with weights as they lie, in float32, bfloat16 or int8, as fast as memory delivers them.
+
+Lanes run along the depth, so nothing is packed. Each result is summed in one order whatever rows it is computed with,
+so a sequence decodes to the same bits in any batch.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+from ..operands import GROUP, Array, DType, Int8Weight, Weight
+from . import memory, simd
+from .base import NOTHING
+from .launch import kernel
+from .memory import LINE
+from .packing import NO_ROWS, count_blocks, find_block
+from .simd import FLOATS, FUSE, HALVES, I64, WORDS, at, load, store
+from .target import LANES, NATIVE_BFLOAT16, TILE_VECTORS
+from .tile import multiply_add
+
+COLUMNS = 4
+"""Rows of the weights in a tile."""
+ROWS = TILE_VECTORS
+"""Rows of x in a tile, whose sums then take half the registers."""
+BLOCK_ROWS = 32
+"""Rows of x in a task."""
+TASK_BYTES, TASK_COLUMNS = 32 << 10, 256
+"""About how much of the weights a task reads, and the most rows that it may take for that."""
+AHEAD = 4096
+"""Bytes by which a tile fetches ahead. It reads four places in turn, which the processor does not foresee."""
+
+
+def _words(builder: Any, pointer: Any, kind: Any, count: Any) -> Any:
+    """A register of float32 or of bfloat16 pairs, with zeros from element `count` on, unless that is None."""
+    if kind == FLOATS or count is None:
+        return builder.bitcast(simd.read(builder, pointer, FLOATS, count), WORDS)
+    low, high = (
+        simd.read(builder, builder.gep(pointer, [I64(i)]), kind, builder.sub(count, I64(i))) for i in (0, LANES)
+    )
+    return builder.bitcast(simd.shuffle(builder, low, high, list(range(2 * LANES))), WORDS)
+
+
+def _expanded(builder: Any, codes: Any, scale: Any, paired: bool) -> Any:
+    """The same register, from int8 codes."""
+    low, high = (
+        builder.fmul(simd.widened(builder, simd.read(builder, builder.gep(codes, [I64(i)]), simd.BYTES)), scale)
+        for i in (0, LANES * paired)
+    )
+    if not paired:
+        return builder.bitcast(low, WORDS)
+    if NATIVE_BFLOAT16:
+        pairs = ir.VectorType(simd.BFloat(), 2 * LANES)
+        return builder.bitcast(simd.call(builder, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", pairs, high, low), WORDS)
+    halves = simd.narrowed(builder, low), simd.narrowed(builder, high)
+    return builder.bitcast(simd.shuffle(builder, *halves, list(range(2 * LANES))), WORDS)
+
+
+def _totals(builder: Any, sums: list[Any]) -> Any:
+    """The sums across each of COLUMNS vectors, as one short vector. Each round adds neighbouring lanes."""
+    for _ in range(LANES.bit_length() - 1):
+        pairs = zip(sums[::2], sums[1::2] or sums, strict=True)
+        sums = [
+            builder.fadd(*(simd.shuffle(builder, a, b, list(range(i, 2 * LANES, 2))) for i in (0, 1)), flags=FUSE)
+            for a, b in pairs
+        ]
+    return simd.shuffle(builder, sums[0], sums[0], list(range(COLUMNS)))
+
+
+@intrinsic
+def _tile(_: Any, xs: Any, matrix: Any, depth: Any, out: Any) -> Any:
+    """out[i, :COLUMNS] = xs[i] @ the next COLUMNS rows of a matrix, transposed. out's rows have TASK_COLUMNS.
+
+    xs are pointers. matrix is (pointer, row length, pointer to its scales if it is int8, rows that exist).
+    """
+    kind, quantized = simd.stored_as(xs[0]), matrix[0].dtype == types.int8
+    paired, itemsize = kind == HALVES, matrix[0].dtype.bitwidth // 8
+    width = LANES * (1 + paired)
+    stride = GROUP if quantized else width
+
+    def codegen(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
+        xs, (first, length, scales, n_rows), depth = *(cgutils.unpack_tuple(builder, x) for x in args[:2]), args[2]
+        indices = [builder.select(builder.icmp_signed("<", I64(i), n_rows), I64(i), I64(0)) for i in range(COLUMNS)]
+        starts = [builder.mul(index, length) for index in indices]
+        sums = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in starts] for _ in xs]
+
+        def step(k: Any, count: Any) -> None:
+            places = [builder.add(start, k) for start in starts]
+            if quantized:
+                factors = [builder.load(builder.gep(scales, [builder.udiv(place, I64(GROUP))])) for place in places]
+                pairs = zip(places, factors, strict=True)
+                ws = [_expanded(builder, builder.gep(first, [i]), simd.spread(builder, f), paired) for i, f in pairs]
+            else:
+                ws = [_words(builder, builder.gep(first, [place]), kind, count) for place in places]
+            for x, row_sums in zip(xs, sums, strict=True):
+                a = _words(builder, builder.gep(x, [k]), kind, count)
+                for total, w in zip(row_sums, ws, strict=True):
+                    builder.store(multiply_add(builder, builder.load(total), a, w, paired), total)
+
+        whole = builder.sub(depth, builder.urem(depth, I64(stride)))
+        with cgutils.for_range_slice(builder, I64(0), whole, I64(stride)) as (k, _):
+            for ahead in range(AHEAD, AHEAD + COLUMNS * stride * itemsize, LINE):
+                place = builder.add(builder.mul(k, I64(COLUMNS)), I64(ahead // itemsize))
+                simd.fetch(builder, builder.gep(first, [place]), level=1)
+            for i in range(0, stride, width):
+                step(builder.add(k, I64(i)), None)
+        with cgutils.for_range_slice(builder, whole, depth, I64(width)) as (k, _):
+            step(k, builder.sub(depth, k))
+        for i, row_sums in enumerate(sums):
+            totals = _totals(builder, [builder.load(total) for total in row_sums])
+            simd.write(builder, builder.gep(args[3], [I64(i * TASK_COLUMNS)]), totals)
+
+    return types.void(xs, matrix, types.int64, out), codegen
+
+
+@kernel
+def _dots(
+    task: int,
+    thread: int,
+    size: int,
+    out: Array,
+    x: Array,
+    rows: Array,
+    offsets: Array,
+    stored: tuple[Array, Array],
+    bias: Array,
+    sums: Array,
+) -> None:
+    (weights, scales), depth, width = stored, x.shape[1], out.shape[1]
+    block, left = divmod(task, (width + size - 1) // size)
+    (segment, top, bottom), left = find_block(offsets, block, BLOCK_ROWS), left * size
+    n, count = min(size, width - left), bottom - top
+
+    def row(i: int) -> Any:
+        return at(x, rows[top + i] if rows.size else top + i)
+
+    for j in range(0, n if count else 0, COLUMNS):
+        index = segment * width + left + j
+        matrix = at(weights, index), weights.shape[1], at(scales, index), n - j
+        fours = count - count % 4 if ROWS == 4 else 0
+        for i in range(0, fours, 4):
+            _tile((row(i), row(i + 1), row(i + 2), row(i + 3)), matrix, depth, at(sums, thread, i, j))
+        for i in range(fours, count - 1, 2):
+            _tile((row(i), row(i + 1)), matrix, depth, at(sums, thread, i, j))
+        if count % 2:
+            _tile((row(count - 1),), matrix, depth, at(sums, thread, count - 1, j))
+    for i in range(count):
+        for j in range(0, n, LANES):
+            total = load(at(sums, thread, i), j, n)
+            store(at(out, top + i, left), j, n, total + load(at(bias, left), j, n) if bias.size else total)
+
+
+def _stored(weight: Weight, dtype: DType) -> tuple[Array, Array]:
+    """The weights as one matrix, and their scales. Wider ones are rounded once, which halves what each step reads."""
+    if isinstance(weight, Int8Weight):
+        return weight.codes.reshape(len(weight.codes), -1), weight.scales
+    matrix = weight.value.reshape(-1, weight.shape[-1])
+    if matrix.dtype != dtype:
+        if "rounded" not in weight.layouts:
+            rounded = memory.zeros(matrix.shape, dtype)
+            rounded[...] = matrix
+            weight.layouts["rounded"] = rounded
+        matrix = weight.layouts["rounded"]
+    return matrix, NOTHING[None]
+
+
+def dots(
+    threads: int, out: Array, x: Array, weight: Weight, offsets: Array, rows: Array = NO_ROWS, bias: Array = NOTHING
+) -> Array:
+    """out = x[rows] @ its segment's matrix.T + bias."""
+    stored = _stored(weight, x.dtype)
+    size = min(-(-TASK_BYTES // (stored[0].strides[0] * LANES)) * LANES, TASK_COLUMNS)
+    n_tasks = min(len(out), count_blocks(offsets, BLOCK_ROWS)) * -(-out.shape[1] // size)
+    sums = memory.scratch(threads, (min(len(out), BLOCK_ROWS), TASK_COLUMNS))
+    _dots(threads, n_tasks, size, out, x, rows, offsets, stored, bias, sums)
+    return out

@@ -1,0 +1,116 @@
+"""Products of a few rows, which stream int8 weights or a few experts through small tiles.
+
+For more rows an int8 matrix is expanded into a temporary, and multiplied as any other.
+"""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr
+
+from .. import operands
+from ..operands import BFLOAT16, Array, DType, Int8Weight, Routing, Weight
+from .dense import DenseKernels, padded
+from .experts import ExpertKernels, indexed, my_expert
+from .launch import Tile, cdiv, dot, load_wide, my_tile, power_of_two
+
+GROUP = constexpr(operands.GROUP)
+FEW_ROWS = 32
+
+
+@triton.jit
+def _expand(codes, scales, ids, y, n_rows, WIDTH: constexpr, ROWS: constexpr, BLOCK: constexpr):
+    """The rows at `ids`, or all."""
+    GROUPS: constexpr = (WIDTH + GROUP - 1) // GROUP
+    row, column, inside = my_tile(n_rows, WIDTH, ROWS, BLOCK)
+    groups = indexed(ids, row, row < n_rows) * GROUPS
+    values = load_wide(codes + groups * GROUP + column, inside) * load_wide(scales + groups + column // GROUP, inside)
+    tl.store(y + row * WIDTH + column, values, inside)
+
+
+@triton.jit
+def _expanded(codes, scales, rows, present, start, INNER, N, K):
+    """Columns `start` to start + K of N rows, with one scale read for each group."""
+    GROUPS: constexpr = (INNER + GROUP - 1) // GROUP
+    group = start // GROUP + tl.arange(0, K // GROUP)[None, :, None]
+    at, inside = rows[:, None, None] * GROUPS + group, present[:, None, None] & (group < GROUPS)
+    values = load_wide(codes + at * GROUP + tl.arange(0, GROUP)[None, None, :], inside) * load_wide(scales + at, inside)
+    return tl.reshape(values, [N, K])
+
+
+@triton.jit
+def few_rows(
+    x,
+    weight,
+    scales,
+    y,
+    offsets,
+    gather,
+    scatter,
+    count,
+    INNER: constexpr,
+    OUTER: constexpr,
+    STRIDE: constexpr,
+    EXPERTS: constexpr,
+    M: constexpr,
+    N: constexpr,
+    K: constexpr,
+):
+    """y[scatter[slot]] = x[gather[slot]] @ its expert's matrix.T, for `count` experts; without offsets, `count` rows.
+
+    The result is held transposed, so that the weights are the operand which tensor cores take from registers.
+    """
+    if offsets is None:
+        expert, first, stop = tl.full([], 0, tl.int32), tl.program_id(1) * M, count
+    else:
+        expert, first, stop = my_expert(offsets, count, tl.program_id(1), EXPERTS, M)
+    if first < stop:
+        slot, column = first + tl.arange(0, M), tl.program_id(0) * N + tl.arange(0, N)
+        sources, rows = x + indexed(gather, slot, slot < stop) * INNER, expert.to(tl.int64) * OUTER + column
+        total = tl.zeros([N, M], tl.float32)
+        for start in range(0, INNER, K):
+            at = start + tl.arange(0, K)[None, :]
+            a = tl.load(sources[:, None] + at, (slot < stop)[:, None] & (at < INNER), other=0.0)
+            if scales is None:
+                b = tl.load(weight + rows[:, None] * INNER + at, (column < OUTER)[:, None] & (at < INNER), other=0.0)
+            else:
+                b = _expanded(weight, scales, rows, column < OUTER, start, INNER, N, K).to(a.dtype)
+            total = dot(b, tl.trans(a), total)
+        results = y + indexed(scatter, slot, slot < stop)[None, :] * STRIDE + column[:, None]
+        tl.store(results, total, (slot < stop)[None, :] & (column < OUTER)[:, None])
+
+
+class Int8Kernels(DenseKernels, ExpertKernels):
+    def embedding(self, ids: Array, table: Weight, dtype: DType) -> Array:
+        return self._expand(table, ids) if isinstance(table, Int8Weight) else super().embedding(ids, table, dtype)
+
+    def padded_dense(self, x: Array, weight: Weight, dtype: DType) -> Array:
+        if len(x) > FEW_ROWS or not isinstance(weight, Int8Weight):
+            return super().padded_dense(x, self._plain(weight), dtype)
+        return self._few_rows(self.empty((len(x), padded(weight.shape[0])), dtype), x, weight)
+
+    def _grouped(
+        self, x: Array, weight: Weight, routing: Routing, gather: Array | None, scatter: Array | None, transpose: bool
+    ) -> Array:
+        if len(routing.slots) > FEW_ROWS or not transpose:
+            return super()._grouped(x, self._plain(weight), routing, gather, scatter, transpose)
+        y = self.empty((len(routing.tokens), weight.shape[1]), x.dtype)
+        return self._few_rows(y, x, weight, (routing.offsets, gather, scatter))
+
+    def _few_rows(self, y: Array, x: Array, weight: Weight, indices: tuple[Array, ...] = (None,) * 3) -> Array:
+        tile = Tile(16, 32, 256, 4, 3) if x.dtype == BFLOAT16 else Tile(16, 16, operands.GROUP, 4, 2)
+        stored = (weight.codes, weight.scales) if isinstance(weight, Int8Weight) else (weight.operand, None)
+        n_experts = weight.shape[0] if len(weight.shape) == 3 else 0
+        sizes = dict(
+            INNER=x.shape[1], OUTER=weight.shape[-2], STRIDE=y.shape[1], EXPERTS=max(32, power_of_two(n_experts))
+        )
+        grid = cdiv(weight.shape[-2], tile.n), min(len(y), cdiv(len(y), tile.m) + n_experts)
+        self.launch(few_rows, grid, x, *stored, y, *indices, n_experts or len(y), **sizes, **tile.options())
+        return y
+
+    def _plain(self, weight: Weight) -> Weight:
+        return Weight(self._expand(weight, None).reshape(weight.shape)) if isinstance(weight, Int8Weight) else weight
+
+    def _expand(self, weight: Int8Weight, ids: Array | None) -> Array:
+        y = self.empty((len(weight.codes if ids is None else ids), weight.shape[-1]), weight.dtype)
+        self.launch_tiles(_expand, y.shape, weight.codes, weight.scales, ids, y)
+        return y

@@ -1,0 +1,118 @@
+"""A batch of sequences in a key/value cache: one pass reads their prompts, and each step adds a token to all."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from ..backends.operands import BANNED, SEEN, Array, Sampling, wide_dtype
+from ..models.transformer import Transformer
+from ..nn import Module, Pass, Positions, ops
+from ..nn.attention import KvCache
+
+PADDING = 0.25
+"""Prompts are read together while padding them to one length adds at most this share,"""
+FREE_ROWS = 64
+"""or this many rows, which cost less than another pass over the weights."""
+
+
+class Decoder:
+    """Sequences come longest first, so that those of like length are neighbours. Use it inside `backend.active()`."""
+
+    def __init__(
+        self,
+        model: Transformer,
+        prompts: Sequence[Sequence[int]],
+        capacity: int,
+        sampling: Sampling,
+        allowed: np.ndarray,
+    ) -> None:
+        marks = np.full((len(prompts), model.config.vocab_size), BANNED, np.int8)
+        marks[:, allowed] = 0
+        for row, prompt in zip(marks, prompts, strict=True):
+            row[prompt] = np.maximum(row[prompt], SEEN)
+        self._model, self._sampling, self._only_kernels = model, sampling, _only_kernels(model)
+        self._prepare(KvCache(len(prompts), capacity), model.backend.asarray(marks))
+        for rows in _groups([len(prompt) for prompt in prompts], model.backend.micro_batch_tokens):
+            self.read(rows.start, prompts[rows])
+
+    def _prepare(self, cache: KvCache, marks: Array) -> None:
+        model, self._cache, self._marks = self._model, cache, marks
+        self._tokens = model.backend.zeros((cache.batch,), np.int32)
+        step = partial(_step, model, cache, model.rope_table(cache.capacity), marks, self._sampling, self._tokens)
+        self._step = model.backend.decoding(step, self._only_kernels)
+
+    def read(self, first: int, contexts: Sequence[Sequence[int]]) -> None:
+        """Start the sequences from `first` on anew. Each context's last token is left for the next step.
+
+        Padding follows each context, so none of its tokens sees any, and new tokens overwrite it in the cache.
+        """
+        if (longest := max(map(len, contexts))) == 1:
+            return
+        model, ids = self._model, np.zeros((len(contexts), max(longest - 1, 2)), np.int32)  # one row would be a step
+        for row, context in zip(ids, contexts, strict=True):
+            row[: len(context) - 1] = context[:-1]
+        cache, on_device = replace(self._cache, rows=slice(first, first + len(ids))), model.backend.asarray(ids)
+        positions = model.positions(on_device, cache=cache)
+        model.backend.transient(lambda: model.hidden(Pass(model.backend, model.dtype), on_device.ravel(), positions))
+
+    def step(self, ids: Sequence[int], positions: Sequence[int], shares: Sequence[float]) -> list[int]:
+        """The token that follows each id at its position, drawn by a random share from 0 to below 1."""
+        self._step(
+            np.array(ids, np.int32), np.array(positions, np.int32), np.array(shares, wide_dtype(self._model.dtype))
+        )
+        tokens = self._model.backend.to_numpy(self._tokens).tolist()
+        if min(tokens) < 0:
+            raise ValueError("The model's logits are not finite: its training diverged, or its weights are damaged.")
+        return tokens
+
+    def keep(self, rows: Sequence[int], length: int) -> None:
+        """Go on with only these sequences, in rising order, of which none is longer than `length`."""
+        layers = self._cache.layers
+        for array in (self._marks, *(stored[:, :length] for stored in layers.values())):
+            for new, old in enumerate(rows):
+                if new != old:
+                    array[new] = array[old]
+        layers = {layer: stored[: len(rows)] for layer, stored in layers.items()}
+        self._prepare(KvCache(len(rows), self._cache.capacity, layers), self._marks[: len(rows)])
+
+
+def _step(
+    model: Transformer,
+    cache: KvCache,
+    rope_table: Array,
+    marks: Array,
+    sampling: Sampling,
+    tokens: Array,
+    ids: Array,
+    places: Array,
+    shares: Array,
+) -> None:
+    """All that the device does for a token. What changes from one step to the next arrives from `ids` on."""
+    hidden = model.hidden(Pass(model.backend, model.dtype), ids, Positions(1, places, rope_table, cache=cache))
+    model.backend.sample(ops.dense(hidden, model.head.weight, wide=True).data, marks, shares, sampling, tokens)
+
+
+def _groups(lengths: list[int], most_rows: int) -> Iterator[slice]:
+    """Cut falling lengths into the runs that are read together."""
+    start = 0
+    for stop in range(1, len(lengths) + 1):
+        real, padded = sum(lengths[start : stop + 1]), lengths[start] * (stop + 1 - start)
+        if stop == len(lengths) or padded > min(most_rows, real + max(PADDING * real, FREE_ROWS)):
+            yield slice(start, stop)
+            start = stop
+
+
+def _only_kernels(model: Transformer) -> bool:
+    """Whether all its layers are our own, which do nothing in a step but call kernels."""
+
+    def ours(value: object) -> bool:
+        if isinstance(value, dict | list | tuple):
+            return all(map(ours, value.values() if isinstance(value, dict) else value))
+        if not isinstance(value, Module):
+            return not callable(value)
+        return type(value).__module__.startswith(f"{__name__.partition('.')[0]}.") and ours(vars(value))
+
+    parts = [value for name, value in vars(model).items() if name != "block"]
+    return type(model).hidden is Transformer.hidden and ours(parts)
