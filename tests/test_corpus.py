@@ -219,14 +219,24 @@ KINDS = {
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_corpus_gets_the_ids_that_the_library_gives_the_whole_text(kind, tmp_path, monkeypatch):
-    bits = [*" \n\t'./1\xa0\u3000\x1c\x85\u0301", " ", " ", "s", "The", "ll", "2345", END, *SCRIPTS.values()]
+    bits = [
+        *" \n\t'./1_-(\"\u00b2\u4e2d\uff0c\xa0\u3000\x1c\x85\u0301",
+        " ",
+        " ",
+        "s",
+        "The",
+        "ll",
+        "2345",
+        END,
+        *SCRIPTS.values(),
+    ]
     content = "".join(random.Random(0).choices(bits, [30 / len(bit) for bit in bits], k=25000)).replace("\r", "")
     by_word, make = KINDS[kind]
     tokenizer = make(content[:20000] + "".join(bits))
-    assert words.keeps_words_apart(tokenizer) == by_word
+    assert bool(words.exact_rules(tokenizer)) == by_word
     assert len(list(pieces([content]))) > 1
     monkeypatch.setattr(words, "_MOST_BYTES", 0)
-    monkeypatch.setattr("rustingbrain.data.token_files._BATCH_CHARACTERS", 1)
+    monkeypatch.setattr("rustingbrain.data.token_files._BATCH_BYTES", 1)
     found = read(put(tmp_path, {"a.txt": content}), tokenizer).training
     np.testing.assert_array_equal(found, tokenizer.inner.encode(content).ids)
 
@@ -241,16 +251,17 @@ def test_text_without_line_breaks_or_spaces_is_cut_the_same_however_it_arrives(u
     assert tokenizer.decode(tokenizer.encode(content)) == content
 
 
-def test_memory_does_not_grow_with_a_file_that_is_one_line(tmp_path, capsys):
+def test_memory_does_not_grow_with_a_file_that_is_one_line(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("rustingbrain.data.token_files._BATCH_BYTES", 1 << 16)
     peaks = []
-    for megabytes in (4, 12):
+    for megabytes in (5, 15):
         (tmp_path / "a.txt").write_text(("a" * 499 + " ") * 2000 * megabytes)
         tracemalloc.start()
         assert len(read(tmp_path / "a.txt", "byte", progress=True).training) == megabytes * 10**6
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
         assert ("100%" in capsys.readouterr().err) == (megabytes * 10**6 > corpus_module.LARGE)
-    assert peaks[1] < peaks[0] + 4e6
+    assert peaks[1] < peaks[0] + 3e6
 
 
 @pytest.mark.parametrize(("size", "dtype"), [(256, np.uint8), (257, np.uint16), (65537, np.uint32)])

@@ -20,7 +20,7 @@ STOPS_HALFWAY = """
 import sys
 from rustingbrain.api.corpus import Corpus
 from rustingbrain.data import token_files
-token_files._Stream.finish = lambda stream: (stream._flush(), print(flush=True), sys.stdin.read())
+token_files._Stream.finish = lambda stream: (print(flush=True), sys.stdin.read())
 Corpus.read(sys.argv[1], "byte", 256, 0.1)
 """
 

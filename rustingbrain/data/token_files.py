@@ -3,9 +3,11 @@
 import hashlib
 import json
 import mmap
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from itertools import groupby
+from itertools import chain, groupby
 from operator import itemgetter
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -22,7 +24,7 @@ FORMAT_VERSION = 1
 """Part of every cache key. Raise it when the same files would give other tokens."""
 HEADER = "corpus.json"
 _STREAMS = "training", "validation"
-_BATCH_CHARACTERS, _PIECE_COST = 1 << 20, 32
+_BATCH_BYTES, _PIECE_COST, _BATCHES_AT_ONCE = 1 << 21, 64, 2
 _MOST_VERIFIED_BYTES = 1 << 26
 
 
@@ -56,11 +58,10 @@ def _separator(tokenizer: Tokenizer) -> list[int]:
 class _Stream:
     """A .npy file that grows. NumPy pads the header so that the length can be filled in afterwards."""
 
-    def __init__(self, file: BinaryIO, dtype: np.dtype, encode: PieceEncoder, separator: bytes) -> None:
-        self._file, self._dtype, self._encode, self._separator = file, dtype, encode, separator
-        self._waiting: list[Piece] = []
+    def __init__(self, file: BinaryIO, dtype: np.dtype, separator: list[int]) -> None:
+        self._file, self._dtype, self._separator = file, dtype, np.array(separator, dtype).tobytes()
         self._digest = hashlib.sha256()
-        self._n_waiting = self._n_tokens = self._n_bytes = 0
+        self._n_tokens = self._n_bytes = 0
         self._write_header()
 
     def _write_header(self) -> None:
@@ -68,38 +69,48 @@ class _Stream:
         header = {"descr": self._dtype.str, "fortran_order": False, "shape": (self._n_tokens,)}
         np.lib.format.write_array_header_1_0(self._file, header)
 
-    def add(self, piece: Piece) -> None:
-        self._waiting.append(piece)
-        self._n_waiting += len(piece.text) + _PIECE_COST
-        if self._n_waiting >= _BATCH_CHARACTERS:
-            self._flush()
-
-    def _flush(self) -> None:
-        data = bytearray()
-        for piece, ids in zip(self._waiting, self._encode(self._waiting), strict=True):
-            if self._n_bytes and not piece.lead:
-                data += self._separator
-            data += ids
-            self._n_bytes += len(piece.text.encode())
+    def add(self, piece: Piece, ids: bytes) -> None:
+        data = self._separator + ids if self._n_bytes and not piece.lead else ids
         self._file.write(data)
         self._digest.update(data)
         self._n_tokens += len(data) // self._dtype.itemsize
-        self._waiting, self._n_waiting = [], 0
+        self._n_bytes += len(piece.text.encode())
 
     def finish(self) -> dict[str, object]:
-        self._flush()
         self._write_header()
         return {"tokens": self._n_tokens, "text_bytes": self._n_bytes, "sha256": self._digest.hexdigest()}
 
 
+def _batches(parts: Iterable[Part]) -> Iterator[tuple[list[bool], list[Piece]]]:
+    sides, batch, size = [], [], 0
+    for (held, _), run in groupby(parts, itemgetter(0, 1)):
+        for piece in pieces(part.text for part in run):
+            sides.append(held)
+            batch.append(piece)
+            if (size := size + len(piece.text.encode()) + _PIECE_COST) >= _BATCH_BYTES:
+                yield sides, batch
+                sides, batch, size = [], [], 0
+    yield sides, batch
+
+
+def _encoded(parts: Iterable[Part], encode: PieceEncoder) -> Iterator[tuple[bool, Piece, bytes]]:
+    """Two batches are in hand at a time, so that the library's threads work on one while Python does on the other."""
+    waiting: deque[tuple[list[bool], list[Piece], Future[list[bytes]]]] = deque()
+    with ThreadPoolExecutor(_BATCHES_AT_ONCE) as pool:
+        for item in chain(_batches(parts), [None]):
+            if item:
+                waiting.append((*item, pool.submit(encode, item[1])))
+            while len(waiting) > (_BATCHES_AT_ONCE if item else 0):
+                sides, batch, ids = waiting.popleft()
+                yield from zip(sides, batch, ids.result(), strict=True)
+
+
 def write(folder: Path, parts: Iterable[Part], tokenizer: Tokenizer) -> None:
     dtype = _dtype(tokenizer)
-    encode, separator = PieceEncoder(tokenizer, dtype.char), np.array(_separator(tokenizer), dtype).tobytes()
     with (folder / "training.npy").open("wb") as training, (folder / "validation.npy").open("wb") as validation:
-        streams = [_Stream(file, dtype, encode, separator) for file in (training, validation)]
-        for (held, _), run in groupby(parts, itemgetter(0, 1)):
-            for piece in pieces(part.text for part in run):
-                streams[held].add(piece)
+        streams = [_Stream(file, dtype, _separator(tokenizer)) for file in (training, validation)]
+        for held, piece, ids in _encoded(parts, PieceEncoder(tokenizer, dtype)):
+            streams[held].add(piece, ids)
         header = {"format_version": FORMAT_VERSION, "tokenizer": tokenizer_digest(tokenizer)}
         header |= {name: stream.finish() for name, stream in zip(_STREAMS, streams, strict=True)}
     (folder / HEADER).write_text(json.dumps(header, indent=2) + "\n", "utf-8")
