@@ -113,7 +113,9 @@ def test_options_that_do_not_fit_the_files_are_refused(tmp_path, corpus, monkeyp
     with pytest.raises(ValueError, match="would be read as plain text"):
         read(corpus, text_field="body")
     with pytest.raises(ValueError, match="both for training and for validation"):
-        read(corpus, val=corpus)
+        read(tmp_path, val=tmp_path)
+    with pytest.warns(UserWarning, match="shard looks like JSON lines"):
+        read(put(tmp_path, {"shard": jsonl(["a"])}) / "shard")
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     with pytest.raises(ValueError, match="pip install"):
         read(table, text_field="body")
@@ -180,7 +182,7 @@ def test_a_long_document_among_many_gives_its_end_and_so_do_copies_of_one(tmp_pa
 def test_val_replaces_the_fraction_and_reaches_neither_training_nor_the_tokenizer(tmp_path, story):
     put(tmp_path, {"a.txt": story, "held/b.txt": "zebra " * 999})
     corpus = read(tmp_path, val_fraction=0.5, val=tmp_path / "held")
-    assert sides(corpus) == [[story], ["zebra " * 999]]
+    assert sides(corpus) == sides(read(tmp_path / "a.txt", val=tmp_path)) == [[story], ["zebra " * 999]]
     assert corpus.tokenizer.inner.get_vocab() == Tokenizer.bpe([story], 300).inner.get_vocab()
 
 

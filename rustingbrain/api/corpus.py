@@ -19,7 +19,7 @@ from ..data.documents import check_text_field, documents_in
 from ..data.holdout import HoldOut, Part
 from ..data.sample import bpe_sample
 from ..data.text import Paths, StrPath, as_paths
-from ..data.tokenizer import Tokenizer
+from ..data.tokenizer import SPLIT, Tokenizer
 from .progress import progress_bar, say
 
 LARGE = 1 << 23
@@ -83,14 +83,15 @@ class Corpus:
 def _find(paths: list[Path], val: Paths | None, encoding: str, exclude: Path | None) -> tuple[list[Path], list[Path]]:
     """Files to train on and to validate on. Validation files may lie in a training folder, and the other way round."""
     avoided = [cache.cache_folder(), *([] if exclude is None else [Path(exclude)])]
-    val_files = [] if val in (None, (), []) else sources.find_files(val, encoding, [*avoided, *paths])
+    val_paths = [] if val is None or val in ((), []) else as_paths(val)
+    held = {path.resolve() for path in val_paths}
+    if held and (both := next((path for path in paths if path.resolve() in held), None)):
+        raise ValueError(f"{both} is given both for training and for validation (--val); it can serve only one.")
+    val_files = sources.find_files(val_paths, encoding, [*avoided, *paths]) if val_paths else []
     files = sources.find_files(paths, encoding, [*avoided, *val_files])
-    held = {file.resolve() for file in val_files}
     for file in files + val_files:
         if not file.is_file():
             raise ValueError(f"{file} is a pipe or a device, but a corpus is read more than once. Save it as a file.")
-    if held and (both := next((file for file in files if file.resolve() in held), None)):
-        raise ValueError(f"{both} is given both for training and for validation (--val); it can serve only one.")
     return files, val_files
 
 
@@ -124,7 +125,7 @@ class _Text:
                 self.show(1.0, "learning the tokenizer")
                 Tokenizer.bpe(sample, bpe_size).save(folder)
 
-        return self._cached("tokenizer", (self._key, bpe_size), Tokenizer.load, learn)
+        return self._cached("tokenizer", (self._key, bpe_size, SPLIT), Tokenizer.load, learn)
 
     def tokens(self, tokenizer: Tokenizer) -> token_files.TokenFiles:
         def read(folder: Path) -> token_files.TokenFiles:

@@ -1,5 +1,7 @@
 """Reads the documents of a corpus in bounded memory. A text file is one document, and so is each record or row."""
 
+import re
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from pathlib import Path
@@ -45,7 +47,13 @@ def documents_in(
 
 
 def _plain(file: Path, encoding: str, field: str) -> Iterator[Iterator[str]]:
-    yield text_parts(file, encoding)
+    parts = text_parts(file, encoding)
+    first = next(parts, "")
+    if re.match(rf'\{{(?=").*"{re.escape(field)}": ?"', first):
+        warnings.warn(
+            f"{file} looks like JSON lines, but is read as plain text. Name it .jsonl if it is.", stacklevel=1
+        )
+    yield chain([first], parts)
 
 
 def _jsonl(file: Path, encoding: str, field: str) -> Iterator[Iterator[str]]:

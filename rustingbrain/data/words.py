@@ -26,7 +26,7 @@ _RULES = (  # a word may start at a byte, given (the byte before, that byte, the
     (b"\n", _ALPHABETS, _ANY),
 )
 _KEY_MASKS = np.array([[(1 << 8 * min(max(n - skip, 0), 8)) - 1 for n in range(17)] for skip in (0, 8)], np.uint64)
-_MOST_BYTES, _ENTRY_BYTES = 1 << 28, 160
+_MOST_BYTES, _ENTRY_BYTES = 200 << 20, 160
 
 
 class _Cutter:
