@@ -13,6 +13,7 @@ ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 END_OF_TRANSMISSION = "\x04"
 """Closes an answer for a byte tokenizer, which has no end token."""
 
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _PROBE = "\U0010fffdhere\U0010fffd"
 
 
@@ -46,6 +47,8 @@ def checked(messages: Any) -> list[dict[str, Any]]:
             message.setdefault("content", "")
         if not isinstance(message.get("content"), str):
             raise ValueError(f'Message {number} needs text as its "content", not {message.get("content")!r:.60}.')
+        if _SURROGATE.search(message["content"]):
+            raise ValueError(f"Message {number} holds half of a surrogate pair, which is no character.")
         result.append(message)
     return result
 

@@ -15,8 +15,8 @@ LARGE_RATE = 1024.0
 """One SGD step at this rate leaves the gradient in the weights, well clear of their rounding."""
 
 
-def opened(folder):
-    model, loading = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+def opened(folder, **options):
+    model, loading = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
     assert not any(loading.values()), loading
     return model
 
@@ -27,9 +27,12 @@ def test_logits_and_gradients_agree(name, backend, tmp_path):
     config = replace(FAMILIES[name], balance_loss=0, router_z_loss=0)
     lm = with_lively_weights(rb.TransformerLm(config, backend, "float32"))
     lm.save(tmp_path / "before")
+    assert_logits_and_gradients_agree(lm, opened(tmp_path / "before"), tmp_path / "after")
+
+
+def assert_logits_and_gradients_agree(lm, theirs, folder):
     inputs, targets = batch(0, size=3, seq_len=29)
     targets = np.where(np.arange(29) % 7 == 2, -100, targets)
-    theirs = opened(tmp_path / "before")
     logits = theirs(torch.tensor(inputs)).logits
     np.testing.assert_allclose(lm.logits(inputs), logits.detach(), atol=1e-4, rtol=0)
 
@@ -38,8 +41,8 @@ def test_logits_and_gradients_agree(name, backend, tmp_path):
     assert float(rb.Trainer(lm, rb.SGD(LARGE_RATE), clip_norm=None).step(inputs, targets)) == pytest.approx(
         loss.item(), abs=1e-4
     )
-    lm.save(tmp_path / "after")
-    stepped = dict(opened(tmp_path / "after").named_parameters())
+    lm.save(folder)
+    stepped = dict(opened(folder).named_parameters())
     for key, parameter in theirs.named_parameters():
         ours = (parameter - stepped[key]) / LARGE_RATE
         assert (ours - parameter.grad).norm() <= 1e-4 * parameter.grad.norm(), key
