@@ -37,7 +37,7 @@ def last_logits(model, text):
 
 
 def perplexity(model, text, window, n_windows):
-    options = "-c", window, "-b", window, "--chunks", n_windows, "--no-escape", "--no-warmup", "-t", 2
+    options = "-c", window, "-b", window, "--chunks", n_windows, "--no-escape", "--no-warmup", "-t", 1
     printed = _run("llama-perplexity", model, "-f", _text_file(model, text), *options)
     return float(re.search(r"Final estimate: PPL = ([\d.]+)", printed)[1])
 

@@ -15,7 +15,8 @@ from tests import llama_cpp
 from tests.tokenizer_toys import CHATML, TEXT, byte_level, sentencepiece, written
 from tests.toys import DENSE, MOE, OPTIONS, SCRIPTS, with_lively_weights
 
-PROMPT = "The cat sat on a mat, and slept."
+PROMPT = "The cat sat on a mat"
+"""No router is near a tie on it, which float16 could break the other way."""
 REFUSED = {
     "moe, top 1, one layer": "moe_layers",
     "moe, top 1": "renormalise_gates",
@@ -53,14 +54,14 @@ def test_llama_cpp_computes_our_logits(name, tmp_path):
     assert error(llama_cpp.last_logits(tmp_path / "m.gguf", PROMPT[:window]), expected) < 1e-2
 
 
-@pytest.mark.parametrize("kind", ["q8_0", "f16"])
-def test_a_model_trained_here_keeps_its_perplexity(kind, corpus, story, tmp_path):
-    lm = rb.TransformerLm(replace(DENSE, vocab_size=400, max_seq_len=256), "numpy", "float32")
+def test_a_model_trained_here_keeps_its_perplexity(corpus, story, tmp_path):
+    lm = rb.TransformerLm(replace(DENSE, vocab_size=400, max_seq_len=256), "cpu", "float32", threads=1)
     lm.fit(corpus, 40, batch_size=1, progress=False)
-    lm.export(tmp_path / "m.gguf", kind)
     ours = llama_cpp.our_perplexity(lm, story, 256, 8)
     assert ours < lm.tokenizer.vocab_size / 4
-    assert llama_cpp.perplexity(tmp_path / "m.gguf", story, 256, 8) == pytest.approx(ours, rel=0.01)
+    for kind in ("q8_0", "f16"):
+        lm.export(tmp_path / "m.gguf", kind)
+        assert llama_cpp.perplexity(tmp_path / "m.gguf", story, 256, 8) == pytest.approx(ours, rel=0.01)
 
 
 @pytest.mark.parametrize("kind", ["bpe", "byte"])

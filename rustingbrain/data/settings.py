@@ -1,6 +1,7 @@
 """What a Hugging Face folder says about its tokenizer outside tokenizer.json."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -43,7 +44,9 @@ class TokenizerSettings:
                 fields["chat_template"] = file.read_text("utf-8-sig")
             except UnicodeError as error:
                 raise ValueError(f"{file} is not UTF-8 text: {error}") from None
-        config, generation = _optional(folder / "config.json"), _optional(folder / "generation_config.json")
+        config, generation = {}, _optional(folder / "generation_config.json")
+        with suppress(ValueError):  # beside a lone tokenizer it may be anything, and a model's is checked by its loader
+            config = _optional(folder / "config.json")
         ends = [source.get("eos_token_id") for source in (generation, config)]
         end_ids = [token for end in ends if end is not None for token in (end if isinstance(end, list) else [end])]
         if not all(isinstance(token, int) for token in end_ids):

@@ -48,6 +48,8 @@ class Tokenizer(Encoder):
             raise ValueError("The tokenizer has no tokens.")
         listed = [token for token in self.settings.end_ids if token in self.ids]
         named = inner.token_to_id(self.settings.tokens.get("eos_token", END_OF_TEXT))
+        if named is None:
+            named = next((token for token in listed if token in inner.get_added_tokens_decoder()), None)
         self.end_id: int | None = named
         """Follows each text in training when there are several."""
         self.end_ids: tuple[int, ...] = tuple(dict.fromkeys(listed + ([] if named is None else [named])))

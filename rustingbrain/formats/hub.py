@@ -58,11 +58,12 @@ def find(model: StrPath, revision: str | None = None) -> Source:
 
 def _download(name: str, revision: str | None, failure: str) -> Source:
     from huggingface_hub import snapshot_download
-    from tqdm import tqdm  # type: ignore[import-untyped]
+    from huggingface_hub.utils import tqdm
 
     class Silent(tqdm):
+        """The client shows a bar even for files that it has."""
+
         def __init__(self, *args: Any, **options: Any) -> None:
-            options.pop("name", None)
             super().__init__(*args, **options | {"disable": True})
 
     with _reported(failure):
