@@ -40,7 +40,7 @@ class World:
             from mpi4py import MPI
             from mpi4py.util import pkl5
 
-            self._all = pkl5.Intracomm(communicator)  # which carries objects past 2 GiB
+            self._all = pkl5.Intracomm(communicator.Dup())  # apart from the user's messages, and for objects past 2 GiB
             self._local = communicator.Split_type(MPI.COMM_TYPE_SHARED)
             self.rank, self.size = communicator.rank, communicator.size
             self.local_rank, self.local_size = self._local.rank, self._local.size
