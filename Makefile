@@ -20,14 +20,15 @@ test: .venv/.dev
 test-peers: .venv-peers/.ready
 	.venv-peers/bin/pytest -q tests/peers
 
-# Once with the newest Triton and cuDNN's own validation, and once with the oldest Triton that the extras allow.
-test-kernels: .venv/.dev .venv/cudnn .venv/triton-3.6
-	PYTHONPATH=.venv/cudnn LD_LIBRARY_PATH=.venv/cudnn/nvidia/cudnn/lib .venv/bin/pytest -q -n auto -m kernels tests/cuda
+# Once with the newest Triton and the real cuDNN and NCCL, and once with the oldest Triton that the extras allow.
+test-kernels: .venv/.dev .venv/cudnn .venv/nccl .venv/triton-3.6
+	PYTHONPATH=.venv/cudnn:.venv/nccl LD_LIBRARY_PATH=.venv/cudnn/nvidia/cudnn/lib .venv/bin/pytest -q -n auto -m kernels tests/cuda
 	PYTHONPATH=.venv/triton-3.6 .venv/bin/pytest -q -n auto -m kernels tests/cuda
 
 # These two variables hold BLAS to an older kernel, which would flatter us.
 bench: .venv-peers/.ready
-	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE .venv-peers/bin/pytest -q bench $(if $(ONLY),-k '$(ONLY)')
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE .venv-peers/bin/pytest -q bench $(if $(ONLY),-k '$(ONLY)') \
+		$(if $(SHAKESPEARE),--shakespeare='$(SHAKESPEARE)')
 
 # With REPORT_PYTHON=python3 it uses that Python's own packages, and installs nothing.
 gpu-report: $(if $(REPORT_PYTHON),,.venv-peers/.ready)
@@ -50,6 +51,9 @@ gpu-report: $(if $(REPORT_PYTHON),,.venv-peers/.ready)
 
 .venv/cudnn: | .venv/bin/pip
 	.venv/bin/pip install -q --no-deps --target $@ 'nvidia-cudnn-frontend==1.26.*' nvidia-cudnn-cu13
+
+.venv/nccl: | .venv/bin/pip
+	.venv/bin/pip install -q --no-deps --target $@ 'nvidia-nccl-cu13>=2.27.7,<3'
 
 # PyTorch pins its own Triton, so peers have their own environment.
 .venv-peers/.ready: pyproject.toml | .venv-peers/bin/pip

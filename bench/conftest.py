@@ -10,6 +10,7 @@ TABLES = defaultdict(list)
 
 def pytest_addoption(parser):
     parser.addoption("--draw", type=int, default=2027, help="the seed of the six random shapes")
+    parser.addoption("--shakespeare", help="the path of tinyshakespeare.txt")
 
 
 @pytest.fixture

@@ -52,7 +52,7 @@ def test_moments_are_rounded_as_on_the_cpu(card, name):
 
 def test_several_cards_without_nccl_get_the_install_line(simulate, monkeypatch):
     monkeypatch.setattr(device, "import_nccl", lambda: None)
-    with pytest.raises(ValueError, match=r"needs NCCL.*pip install nvidia-nccl-cu13"):
+    with pytest.raises(ValueError, match=r"needs NCCL.*pip install 'nvidia-nccl-cu13"):
         simulate("cupy").connect(None)
 
 

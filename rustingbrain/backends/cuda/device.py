@@ -317,7 +317,7 @@ class NcclCollectives(Collectives):
     def __init__(self, device: Device, communicator: Any) -> None:
         if (nccl := import_nccl()) is None:
             library = "nvidia-nccl-cu12" if device.driver < 13000 else "nvidia-nccl-cu13"
-            raise ValueError(f"Training on several GPUs needs NCCL, which runs on Linux: pip install {library}")
+            raise ValueError(f"Training on several GPUs needs NCCL, which runs on Linux: run pip install '{library}<3'")
         address = communicator.bcast(nccl.get_unique_id() if communicator.rank == 0 else None)
         with device.active():
             self._all = nccl.NcclCommunicator(communicator.size, address, communicator.rank)
