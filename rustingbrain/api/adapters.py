@@ -85,6 +85,14 @@ class Adapting(TextModel):
             raise ValueError(f"The adapter in {folder} has another rank, alpha or targets than the model's.")
         self._fill_adapters(stored)
 
+    def _narrow_frozen(self) -> None:
+        """Frozen matrices give up the wide copies that only an update would read. No product changes."""
+        with self.backend.active():
+            for parameter in self._frozen:
+                if parameter.is_matrix and parameter.value.dtype != self.dtype:
+                    parameter.weight = self._placed(parameter, self.backend.to_numpy(parameter.value).astype(self.dtype))
+        self.storage = None
+
     def _targeted(self, targets: str | Iterable[str] | None) -> tuple[str, ...]:
         known = adapter_format.projections(self)
         if targets is None:

@@ -6,7 +6,6 @@ PEFT has an A [rank, in] and a B [out, rank] for each projection, where we fuse 
 import hashlib
 import json
 import math
-import shutil
 from collections.abc import Callable, Collection, Iterable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
@@ -14,18 +13,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import safetensors
-import safetensors.numpy
 
 from ..checks import number, whole_number
 from ..data.settings import read_json
 from ..models.transformer import Block, Transformer
 from ..nn import Dense
 from . import destination, huggingface, tensors
-from .folder import FILES as MODEL_FILES
+from .folder import ADAPTER_CONFIG as CONFIG
+from .folder import ADAPTER_WEIGHTS as WEIGHTS
+from .folder import FILES
 
 FORMAT_VERSION = 1
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 VERSION_KEY, BASE_KEY = "rustingbrain_format_version", "rustingbrain_base"
 """In the weights' metadata, because PEFT warns of keys in its config that it does not know."""
 MOST_RANK = 4096
@@ -109,7 +107,7 @@ def check_destination(folder: Path, base: str | None, overwrite: bool) -> None:
     if overwrite or not (names := destination.contents(folder)):
         return
     with suppress(OSError, ValueError), _opened(folder) as stored:
-        if VERSION_KEY in _metadata(stored):
+        if VERSION_KEY in stored.metadata:
             stored.unread.clear()
             return
     raise FileExistsError(
@@ -145,15 +143,14 @@ def save(
         "bias": "none",
         "target_modules": _targets(model, config.modules),
     }
-    metadata = {"format": "pt", VERSION_KEY: str(FORMAT_VERSION), BASE_KEY: base_digest(model)}
+    metadata = {VERSION_KEY: str(FORMAT_VERSION), BASE_KEY: base_digest(model)}
     # A model's files go too: left beside an adapter, they would be opened in its place.
-    with destination.staged(folder, list(dict.fromkeys([WEIGHTS, CONFIG, *MODEL_FILES]))) as staging:
+    with destination.staged(folder, list(dict.fromkeys([WEIGHTS, CONFIG, *FILES]))) as staging:
         (staging / CONFIG).write_text(json.dumps(fields, indent=2) + "\n", "utf-8")
         try:
-            safetensors.numpy.save_file(arrays, staging / WEIGHTS, metadata)
-        except safetensors.SafetensorError as error:
+            tensors.write(staging / WEIGHTS, tensors.layout_of(arrays), arrays.values(), metadata)
+        except OSError as error:
             raise OSError(f"Cannot save to {folder}: {error}") from None
-        shutil.copymode(staging / CONFIG, staging / WEIGHTS)
         if write_more:
             write_more(staging)
 
@@ -193,15 +190,11 @@ def _opened(folder: Path) -> AbstractContextManager[tensors.Stored]:
     return tensors.opened([folder / WEIGHTS], f"{CONFIG} and the base model")
 
 
-def _metadata(stored: tensors.Stored) -> dict[str, str]:
-    return next((file.metadata() or {} for _, file in stored.homes.values()), {})
-
-
 def read(folder: Path, model: Transformer) -> tuple[AdapterConfig, dict[Dense, tuple[np.ndarray, np.ndarray]]]:
     """The config, and each adapted layer's `a` and `b`."""
     fields, path = read_fields(folder), folder / WEIGHTS
     with _opened(folder) as stored:
-        _check_metadata(path, _metadata(stored), model)
+        _check_metadata(path, stored.metadata, model)
         rank, modules = fields["r"], _modules(path, stored.homes, projections(model))
         matrices = {
             layer: (
