@@ -90,7 +90,9 @@ class Adapting(TextModel):
         with self.backend.active():
             for parameter in self._frozen:
                 if parameter.is_matrix and parameter.value.dtype != self.dtype:
-                    parameter.weight = self._placed(parameter, self.backend.to_numpy(parameter.value).astype(self.dtype))
+                    parameter.weight = self._placed(
+                        parameter, self.backend.to_numpy(parameter.value).astype(self.dtype)
+                    )
         self.storage = None
 
     def _targeted(self, targets: str | Iterable[str] | None) -> tuple[str, ...]:

@@ -18,7 +18,7 @@ from .base import CpuBase, or_no_rows, task_rows
 from .jit import helper
 from .launch import kernel
 from .packing import NO_ROWS, count_panels, n_words, pack_columns, pack_rows, panels_shape, per_word
-from .simd import at, load, store
+from .simd import at, load, prefetch, store
 from .target import LANES, PANEL, TILE_ROWS
 from .tile import WORD_ROW, multiply
 
@@ -36,6 +36,13 @@ def _table(spans: tuple[tuple[int, int], ...]) -> Array:
     starts, widths = zip(*spans, (0, 0), strict=True)
     columns, panels = (list(accumulate(sizes, initial=0))[:-1] for sizes in (widths, map(count_panels, widths)))
     return np.array([starts, columns, widths, panels], np.int64).T.copy()
+
+
+@helper
+def _fetch_panel(x: Array, row: int, column: int) -> None:
+    """A panel's share of each row is too short for the hardware to see a stream in it."""
+    for j in range(0, PANEL, memory.LINE // x.itemsize):
+        prefetch(at(x, row, column + j))
 
 
 @kernel
@@ -79,6 +86,7 @@ def _down_and_up(
             multiply(source, (panel, panel), n_words(rank, x), fresh, result, count, n)
             for i in range(count):
                 row = at(y, top + i, table[piece, 0] + left)
+                _fetch_panel(y, top + i, table[piece, 0] + left + PANEL)
                 for j in range(0, n, LANES):
                     store(row, j, n, load(row, j, n) + load(at(tile, thread, i), j, n))
 
@@ -95,6 +103,8 @@ def _add_outer(panel: int, hidden: Array, x: Array, side: Side, packed: Array) -
     for top in range(0, len(x), DEPTH):
         bottom = min(top + DEPTH, len(x))
         pack_rows(packed, 0, x, NO_ROWS, (top, bottom, first, first + n))
+        for row in range(bottom, bottom + DEPTH):
+            _fetch_panel(x, row, first)
         low = 0
         while low < rank:
             index, column = divmod(piece * rank + low, PANEL)
