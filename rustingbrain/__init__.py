@@ -19,6 +19,7 @@ _HOMES = {
     "Muon": "training.optimizers",
     "SGD": "training.optimizers",
     "WarmupCosine": "training.schedules",
+    "WarmupStableDecay": "training.schedules",
     "Trainer": "training.trainer",
     "World": "training.world",
     "DivergedError": "training.loop",
@@ -28,6 +29,7 @@ _HOMES = {
     "split": "data.split",
     "load": "api.loading",
     "train": "api.training",
+    "plan": "api.training",
     "check": "diagnostics.parity",
     "info": "diagnostics.machine",
     "bench": "diagnostics.suite",
@@ -54,6 +56,7 @@ if TYPE_CHECKING:
     from .api.network import Network as Network
     from .api.table import TableModel as TableModel
     from .api.table_fit import fit_table as fit_table
+    from .api.training import plan as plan
     from .api.training import train as train
     from .backends import Backend as Backend
     from .backends import BackendUnavailableError as BackendUnavailableError
@@ -72,6 +75,7 @@ if TYPE_CHECKING:
     from .training.optimizers import AdamW as AdamW
     from .training.optimizers import Muon as Muon
     from .training.schedules import WarmupCosine as WarmupCosine
+    from .training.schedules import WarmupStableDecay as WarmupStableDecay
     from .training.trainer import Trainer as Trainer
     from .training.world import World as World
 

@@ -49,7 +49,7 @@ def test_the_demo_needs_no_file(run, tmp_path):
         ("text ".encode("utf-16") * 999, [], ["bad.txt", "--encoding"]),
         (b"too short", [], ["too short"]),
         (b"text " * 999, ["--encoding", "klingon"], ["klingon"]),
-        (b"text " * 999, ["--preset", "huge"], ["tiny, small, base, moe"]),
+        (b"text " * 999, ["--preset", "huge"], ["tiny, small, base, medium"]),
         (b"text " * 999, ["--vocab-size", "100"], ["at least 256"]),
         (b"text " * 999, ["--val-fraction", "1"], ["val_fraction"]),
         (b"text " * 999, ["--steps", "0"], ["steps"]),
@@ -130,16 +130,3 @@ def test_bench_and_its_comparison(run, monkeypatch, tmp_path):
 def test_import_and_help_load_nothing_heavy():
     script = "import sys, rustingbrain.cli; print(*{'numpy', 'numba', 'tokenizers', 'torch'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "\n"
-
-
-def test_a_folder_that_fills_during_training_costs_nobody_a_model(run, corpus, monkeypatch):
-    fit = rb.TransformerLm.fit
-
-    def fit_while_another_run_saves(*arguments, **options):
-        rb.TransformerLm(DENSE, "numpy").save("model")
-        return fit(*arguments, **options)
-
-    monkeypatch.setattr(rb.TransformerLm, "fit", fit_while_another_run_saves)
-    with pytest.warns(UserWarning, match="no longer empty"):
-        assert json.loads(run("train", corpus, "--out", "model", *QUICK, "--json").out)["out"].endswith("model-2")
-    assert [rb.load(name).config.d_model for name in ("model", "model-2")] == [64, 128]

@@ -2,17 +2,23 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from ..backends import Backend, choose_backend, choose_dtype
-from ..checks import whole_number
+from ..backends import choose_backend, choose_dtype
+from ..checks import known_names, whole_number
 from ..data.text import Paths, StrPath, standard_library_sources
-from ..data.tokenizer import Tokenizer
-from ..formats import folder
 from ..models import presets
-from ..training.loop import Budget, History
-from ..training.optimizers import AdamW
+from ..models.config import LmConfig, RopeScaling
+from ..models.transformer import Layers
+from ..training.loop import History
+from ..training.memory import plan_memory
+from ..training.settings import BUDGETS, ModelSettings, RunSettings, TextSettings
+from . import schema
 from .corpus import Corpus
-from .lm import VAL_FRACTION, TransformerLm
+from .fitting import fit_corpus, read_corpus
+from .lm import TransformerLm
+from .loading import load
+from .run import Settings, open_run, overridden
 
 DEMO_MINUTES = 1.0
 DEMO_PROMPT = "def parse("
@@ -24,9 +30,11 @@ class Trained:
     model: TransformerLm
     history: History
     sample: str
-    """A prompt and how the model continues it."""
+    """A prompt and how the model continues it. Empty after an interruption, and in all processes but the first."""
     out: Path | None
     """Where it was saved."""
+    rank: int = 0
+    """Which of the run's processes this is."""
 
 
 def train(
@@ -34,64 +42,108 @@ def train(
     out: StrPath | None = None,
     *,
     demo: bool = False,
-    preset: str = "tiny",
-    steps: int | None = None,
-    minutes: float | None = None,
-    batch_size: int | None = None,
-    micro_batch_size: int | None = None,
-    seq_len: int | None = None,
-    lr: float | None = None,
-    tokenizer: Tokenizer | StrPath = "bpe",
-    vocab_size: int | None = None,
-    val_fraction: float = VAL_FRACTION,
-    encoding: str = "utf-8",
-    seed: int = 0,
-    backend: str | Backend = "auto",
-    precision: str = "auto",
-    threads: int | None = None,
+    config: StrPath | None = None,
+    resume: bool = False,
     overwrite: bool = False,
     progress: bool = True,
+    **settings: Any,
 ) -> Trained:
-    """Train a preset on text files, or with `demo` for a minute on Python's own source, and save it to `out`.
+    """Train a preset on text, or with `demo` for a minute on Python's own source, and save it to `out`.
 
-    The model's vocabulary is the tokenizer's, and its max_seq_len is seq_len.
+    `settings` are the command's flags, such as preset, steps, lr or any field of LmConfig. They override those in the
+    TOML file `config`, which override the preset's. With `resume`, the run in `out` goes on as it was set up.
+    The model's vocabulary is the tokenizer's, and its max_seq_len is by default seq_len.
     """
-    # Whatever can be refused is refused before the text is read, which may take a while.
-    if demo:
-        if text:
-            raise ValueError("The demo trains on Python's own source; give text files or --demo, not both.")
-        text, minutes = standard_library_sources(), DEMO_MINUTES if steps is None and minutes is None else minutes
-    if steps is not None or minutes is not None:
-        Budget(steps, minutes)
-    if out is not None:
-        folder.check_destination(Path(out), overwrite, replace_model=False)
-    chosen = presets.preset(preset)
-    config = chosen.config if seq_len is None else replace(chosen.config, max_seq_len=whole_number("seq_len", seq_len))
-    if vocab_size is not None:
-        config = replace(config, vocab_size=vocab_size)
-    optimizer = None if lr is None else AdamW(lr)
-    device, reason = choose_backend(backend, threads)
-    choose_dtype(device, precision)
+    given = _given(text, demo, config, settings)
+    with open_run(out, resume, overwrite) as run:
+        # Whatever can be refused is refused before the text is read, which may take a while.
+        chosen = run.settle(given, _completed)
+        if not chosen.get("text"):
+            raise ValueError("Give text files to train on; or --resume with the --out of a run; or try --demo.")
+        shape, how, where = _groups(chosen)
+        device, reason = choose_backend(*run.world.placement(where.backend, where.threads))
+        dtype = choose_dtype(device, where.precision)
+        if run.checkpoint:
+            lm = load(run.checkpoint, device, where.precision, seed=where.seed)
+            corpus = read_corpus(run, lm.tokenizer, shape.vocab_size, progress)
+        else:
+            plan_memory(Layers(replace(shape, vocab_size=min(shape.vocab_size, 256))), device, dtype, how, run.world)
+            corpus = read_corpus(run, chosen["tokenizer"], shape.vocab_size, progress)
+            if "vocab_size" not in run.given or corpus.tokenizer.vocab_size < shape.vocab_size:
+                shape = replace(shape, vocab_size=corpus.tokenizer.vocab_size)
+            plan_memory(Layers(shape), device, dtype, how, run.world)
+            lm = TransformerLm(shape, device, where.precision, where.seed)
+        lm.backend_reason = reason
+        history = fit_corpus(lm, corpus, how, run, progress)
+    if history.interrupted or run.world.rank:
+        return Trained(lm, history, "", run.out, run.world.rank)
+    prompt = _opening(corpus, DEMO_PROMPT if demo else None, shape.max_seq_len)
+    sample = lm.generate(prompt, SAMPLE_TOKENS, temperature=0.7, top_k=40, seed=where.seed)
+    return Trained(lm, history, prompt + sample, run.out)
 
-    corpus = Corpus.read(text, tokenizer, config.vocab_size, val_fraction, encoding)
-    if vocab_size is None or corpus.tokenizer.vocab_size < vocab_size:
-        config = replace(config, vocab_size=corpus.tokenizer.vocab_size)
-    lm = TransformerLm(config, device, precision, seed)
-    lm.backend_reason = reason
-    history = lm.fit(
-        corpus,
-        steps,
-        minutes=minutes,
-        batch_size=chosen.batch_size if batch_size is None else batch_size,
-        micro_batch_size=micro_batch_size,
-        optimizer=optimizer,
-        progress=progress,
-    )
-    if out is not None:
-        out = folder.still_free(Path(out), overwrite)
-        lm.save(out, overwrite=overwrite)
-    prompt = _opening(corpus, DEMO_PROMPT if demo else None, config.max_seq_len)
-    return Trained(lm, history, prompt + lm.generate(prompt, SAMPLE_TOKENS, temperature=0.7, top_k=40, seed=seed), out)
+
+def plan(
+    out: StrPath | None = None, *, config: StrPath | None = None, resume: bool = False, **settings: Any
+) -> Settings:
+    """What `train` would do with these settings: parameter counts and the memory plan, in bytes for each process.
+
+    It reads no text and builds no model, so the vocabulary is the largest that the settings allow.
+    """
+    with open_run(out, resume, look=True) as run:
+        chosen = run.settle(_given((), False, config, settings), _completed)
+        shape, how, where = _groups(chosen)
+        if chosen["tokenizer"] in ("byte", "char") and "vocab_size" not in run.given:
+            shape = replace(shape, vocab_size=256)
+        device = choose_backend(*run.world.placement(where.backend, where.threads))[0]
+        dtype, layers = choose_dtype(device, where.precision), Layers(shape)
+        memory = plan_memory(layers, device, dtype, how, run.world)
+    return {
+        "parameters": layers.n_parameters,
+        "active_parameters": layers.n_active_parameters,
+        "embedding_parameters": sum(table.size for table in {layers.embedding.weight, layers.head.weight}),
+        "backend": device.name,
+        "precision": dtype.name,
+        "processes": run.world.size,
+        "tokens_per_step": how.batch_size * (how.seq_len or 0),
+        "micro_batch_size": memory.micro_batch_size,
+        "recompute": memory.recompute,
+        "memory": memory.parts,
+        "peak_bytes": memory.peak,
+        "available_bytes": memory.available,
+        "settings": chosen,
+    }
+
+
+def _given(text: Paths, demo: bool, config: StrPath | None, settings: Settings) -> Settings:
+    known_names("setting", settings, schema.SCHEMA)
+    stored = {} if config is None else schema.given(schema.read_toml(Path(config)))
+    given = overridden(stored, schema.given(settings | {"text": schema.absolute(text) or None}))
+    if demo:
+        if "text" in given:
+            raise ValueError("The demo trains on Python's own source; give text files or --demo, not both.")
+        given["text"] = standard_library_sources()
+        if not given.keys() & set(BUDGETS):
+            given["minutes"] = DEMO_MINUTES
+    if isinstance(given.get("rope_scaling"), int | float):
+        given["rope_scaling"] = RopeScaling(given["rope_scaling"])
+    return given
+
+
+def _completed(given: Settings) -> Settings:
+    chosen = presets.preset(schema.pick(ModelSettings, given).preset)
+    defaults = schema.values(chosen.config) | {name: x for name, x in vars(chosen).items() if name != "config"}
+    if "seq_len" in given:
+        defaults["max_seq_len"] = whole_number("seq_len", given["seq_len"])
+    defaults["seq_len"] = given.get("max_seq_len", defaults["max_seq_len"])
+    if "n_heads" in given and whole_number("n_heads", given["n_heads"]) % defaults["n_kv_heads"]:
+        defaults["n_kv_heads"] = None
+    settings = defaults | given
+    return settings | schema.values(*_groups(settings), schema.pick(TextSettings, settings))
+
+
+def _groups(settings: Settings) -> tuple[LmConfig, RunSettings, ModelSettings]:
+    shape = schema.pick(LmConfig, settings)
+    return shape, schema.pick(RunSettings, settings).completed(shape), schema.pick(ModelSettings, settings)
 
 
 def _opening(corpus: Corpus, wanted: str | None, most_tokens: int) -> str:

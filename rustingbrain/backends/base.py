@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from .collectives import Collectives, MpiCollectives
+from .footprint import Footprint
 from .operands import (
     FLOAT32,
     Array,
@@ -54,6 +55,7 @@ class Backend(ABC):
     precisions: tuple[str, ...]
     best_precision: str = "float32"
     """What "auto" means for a language model."""
+    footprint = Footprint()
     logits_bytes: int = 64 << 20
     """The vocabulary loss holds about this much of logits at a time."""
     micro_batch_tokens: int = 16384

@@ -1,6 +1,7 @@
 """The command line. Each command makes one call that a Python user can make too, and prints the result."""
 
 import sys
+import warnings
 
 import typer
 
@@ -26,13 +27,19 @@ app.command()(machine.check)
 app.command()(bench.bench)
 
 
+def _say(kind: str, message: object) -> None:
+    print(f"{kind}: {printable(' '.join(str(message).splitlines())) or type(message).__name__}", file=sys.stderr)
+
+
 def main() -> None:
     try:
-        app(prog_name="rustingbrain")
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _say("Warning", message)
+            app(prog_name="rustingbrain")
     except Exception as error:
         from .. import BackendUnavailableError, DivergedError
 
         if not isinstance(error, ValueError | OSError | MemoryError | BackendUnavailableError | DivergedError):
             raise
-        print(f"Error: {printable(' '.join(str(error).splitlines())) or type(error).__name__}", file=sys.stderr)
+        _say("Error", error)
         sys.exit(1)

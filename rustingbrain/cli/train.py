@@ -2,53 +2,65 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 import rustingbrain as rb
 
-from .options import Backend, Encoding, Json, Precision, Threads
+from ..api.schema import SCHEMA
+from .options import Json
 from .output import print_json, print_text
+from .settings import given_flags, with_settings
+
+FIGURES = "steps", "tokens", "loss", "val_loss", "tokens_per_second", "seconds", "skipped_updates", "interrupted"
 
 
+@with_settings(SCHEMA)
 def train(
-    text: Annotated[list[Path] | None, Argument(help="Text files.")] = None,
-    out: Annotated[Path | None, Option(help="The folder to save the model in.")] = None,
-    demo: Annotated[bool, Option("--demo", help="Learn from Python's own source for a minute.")] = False,
-    preset: Annotated[str, Option(help="tiny, small, base or moe.")] = "tiny",
-    steps: Annotated[int | None, Option(help="Optimiser steps. [default: 2000]")] = None,
-    minutes: Annotated[float | None, Option(help="Train for this long instead.")] = None,
-    batch_size: Annotated[int | None, Option(help="Sequences a step. [default: the preset's]")] = None,
-    micro_batch_size: Annotated[int | None, Option(help="Sequences at a time; fewer take less memory.")] = None,
-    seq_len: Annotated[int | None, Option(help="Tokens a sequence. [default: the preset's]")] = None,
-    lr: Annotated[float | None, Option(help="The peak learning rate. [default: by the model's width]")] = None,
-    tokenizer: Annotated[str, Option(help="bpe, byte, char or the path of a tokenizer.json.")] = "bpe",
-    vocab_size: Annotated[int | None, Option(help="The most tokens to have. [default: the preset's]")] = None,
-    val_fraction: Annotated[float, Option(help="The share at the end of each text to hold out.")] = 0.05,
-    encoding: Encoding = "utf-8",
-    seed: int = 0,
+    text: Annotated[list[Path] | None, Argument(help="Text, JSONL or Parquet files, or folders of them.")] = None,
+    out: Annotated[Path | None, Option(help="The folder for the model, its checkpoints and its metrics.")] = None,
+    config: Annotated[Path | None, Option(help="A TOML file of settings, named as the flags are.")] = None,
+    resume: Annotated[bool, Option("--resume", help="Go on with the run in --out, as it was set up.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Save even if --out is not empty.")] = False,
-    backend: Backend = "auto",
-    precision: Precision = "auto",
-    threads: Threads = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print the parameter counts and the memory plan.")] = False,
+    demo: Annotated[bool, Option("--demo", help="Learn from Python's own source for a minute.")] = False,
     as_json: Json = False,
+    **settings: Any,
 ) -> None:
-    """Train a language model on text files."""
-    options = {name: value for name, value in locals().items() if name not in ("text", "as_json")}
-    if not demo and (not text or out is None):
+    """Train a language model on text. Flags override the TOML file, which overrides the preset."""
+    settings = given_flags(settings)
+    if dry_run:
+        (print_json if as_json else _print_plan)(rb.plan(out, config=config, resume=resume, **settings))
+        return
+    if out is None and not demo:
         raise ValueError("Give text files and --out, the folder to save the model in; or try --demo.")
-    result = rb.train(text or (), **options)
+    result = rb.train(text or (), out, demo=demo, config=config, resume=resume, overwrite=overwrite, **settings)
     lm, history = result.model, result.history
+    if result.rank:
+        return
     if as_json:
-        figures = "steps", "tokens", "loss", "val_loss", "tokens_per_second", "seconds", "skipped_updates"
         model = {
             "out": result.out and str(result.out),
             "parameters": lm.n_parameters,
             "backend": lm.backend.name,
             "precision": lm.precision,
         }
-        print_json(model | {name: getattr(history, name) for name in figures} | {"sample": result.sample})
-    else:
+        print_json(model | {name: getattr(history, name) for name in FIGURES} | {"sample": result.sample})
+    elif not history.interrupted:
         print(f"Saved to {result.out}. A sample:" if out else "A sample:", file=sys.stderr)
         print_text(result.sample)
+    if history.interrupted:
+        raise Exit(128 + history.interrupted)
+
+
+def _print_plan(plan: dict[str, Any]) -> None:
+    from ..training.memory import size
+
+    head = (
+        "{parameters:,} parameters: {active_parameters:,} active for a token, {embedding_parameters:,} in embeddings\n"
+        "{tokens_per_step:,} tokens a step in micro-batches of {micro_batch_size}, with {recompute} blocks recomputed\n"
+        "Memory for each process ({processes} on {backend}, {precision}):"
+    )
+    rows = plan["memory"] | {"peak": plan["peak_bytes"], "available": plan["available_bytes"]}
+    print_text("\n".join([head.format(**plan), *(f"  {name:<12}{size(n):>12}" for name, n in rows.items())]))

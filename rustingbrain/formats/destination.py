@@ -4,7 +4,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 STAGING_PREFIX = ".rustingbrain-saving-"
@@ -38,12 +38,24 @@ def staged(folder: Path, owned: Sequence[str]) -> Iterator[Path]:
             with file.open("r+b") as stream:
                 os.fsync(stream.fileno())
         if not replacing:
+            _sync_names(staging)
             staging.rename(folder)
+            _sync_names(folder.parent)
             return
         for name in owned:
             if (staging / name).exists():
                 (staging / name).replace(folder / name)
             else:
                 (folder / name).unlink(missing_ok=True)
+        _sync_names(folder)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def _sync_names(folder: Path) -> None:
+    with suppress(OSError):  # Windows cannot open a folder, and some file systems cannot sync one
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

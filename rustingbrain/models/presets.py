@@ -1,4 +1,4 @@
-"""Named shapes, each with the batch that it trains on. max_seq_len is the length trained on."""
+"""Named shapes, each with how it trains. max_seq_len is the length trained on, and the rate follows the width."""
 
 from dataclasses import dataclass, replace
 
@@ -10,19 +10,26 @@ from .config import LmConfig
 class Preset:
     config: LmConfig
     batch_size: int
+    optimizer: str = "adamw"
+    schedule: str = "cosine"
 
 
-_SMALL = LmConfig(vocab_size=8192, d_model=384, n_layers=6, n_heads=6, n_kv_heads=2, d_ff=1024, max_seq_len=256)
+def _shape(vocab_size: int, d_model: int, n_layers: int, heads: tuple[int, int], d_ff: int, seq_len: int) -> LmConfig:
+    return LmConfig(vocab_size, d_model, n_layers, *heads, d_ff, seq_len)
+
+
+_SMALL = _shape(8192, 384, 6, (6, 2), 1024, 256)
+_WIDE = _shape(49152, 1536, 24, (12, 4), 4096, 2048)
 
 PRESETS = {
-    "tiny": Preset(
-        LmConfig(vocab_size=1024, d_model=128, n_layers=4, n_heads=4, n_kv_heads=2, d_ff=384, max_seq_len=128), 16
-    ),
+    "tiny": Preset(_shape(1024, 128, 4, (4, 2), 384, 128), 16),
     "small": Preset(_SMALL, 8),
-    "base": Preset(
-        LmConfig(vocab_size=32000, d_model=768, n_layers=16, n_heads=12, n_kv_heads=4, d_ff=1408, max_seq_len=1024), 8
-    ),
+    "base": Preset(_shape(32000, 768, 16, (12, 4), 1408, 1024), 32),
+    "medium": Preset(_shape(49152, 1024, 28, (16, 4), 2816, 2048), 128),
+    "large": Preset(_shape(49152, 2048, 21, (16, 4), 5632, 2048), 256),
+    "xl": Preset(_shape(49152, 2048, 32, (16, 4), 5632, 2048), 256),
     "moe": Preset(replace(_SMALL, n_experts=8, experts_per_token=2, expert_d_ff=512), 8),
+    "moe-large": Preset(replace(_WIDE, n_experts=32, experts_per_token=4, expert_d_ff=768), 256),
 }
 
 

@@ -62,7 +62,28 @@ def rope_table(config: LmConfig, length: int) -> np.ndarray:
     return np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
 
 
-class Transformer(nn.Model):
+class Layers(nn.Module):
+    """A transformer's parameters, which take no memory until they are on a backend."""
+
+    def __init__(self, config: LmConfig, block: BlockType = Block) -> None:
+        if not isinstance(config, LmConfig):
+            raise ValueError(f"config must be an LmConfig, not {type(config).__name__}.")
+        self.config, self.block = config, block
+        self.embedding = nn.Embedding(config.vocab_size, config.d_model)
+        self.dropout = nn.Dropout(config.dropout)
+        self.layers = [block(config, layer) for layer in range(config.n_layers)]
+        self.norm = nn.RmsNorm(config.d_model, config.norm_eps)
+        self.head = self.embedding if config.tie_embeddings else nn.Dense(config.d_model, config.vocab_size)
+        self.head.weight.hidden = False
+
+    @property
+    def n_active_parameters(self) -> int:
+        """Without the experts that a token does not go to."""
+        stacks = [parameter for parameter in self.parameters().values() if len(parameter.shape) == 3]
+        return self.n_parameters - sum(p.size - p.size // p.shape[0] * self.config.experts_per_token for p in stacks)
+
+
+class Transformer(Layers, nn.Model):
     """Token ids in, logits or losses out."""
 
     def __init__(
@@ -77,23 +98,17 @@ class Transformer(nn.Model):
         weights: WeightSource | None = None,
         quantize: str | None = None,
     ) -> None:
-        if not isinstance(config, LmConfig):
-            raise ValueError(f"config must be an LmConfig, not {type(config).__name__}.")
-        self.config, self.block = config, block
-        self.embedding = nn.Embedding(config.vocab_size, config.d_model)
-        self.dropout = nn.Dropout(config.dropout)
-        self.layers = [block(config, layer) for layer in range(config.n_layers)]
-        self.norm = nn.RmsNorm(config.d_model, config.norm_eps)
-        self.head = self.embedding if config.tie_embeddings else nn.Dense(config.d_model, config.vocab_size)
-        self.head.weight.hidden = False
-        super().__init__(backend, precision, seed, threads, weights, quantize=quantize)
+        Layers.__init__(self, config, block)
+        nn.Model.__init__(self, backend, precision, seed, threads, weights, quantize=quantize)
         self._rope_tables: dict[int, Array] = {}
         self._indices: dict[tuple[int, ...], Array] = {}
 
     def hidden(self, run: Pass, ids: Array, positions: Positions) -> Tensor:
         """What the head sees, for flat ids."""
         residual, branch = self.dropout(self.embedding(run, ids)), None
-        for layer in self.layers:
+        for layer in self.layers[: run.recompute]:
+            residual, branch = run.recomputed(layer, residual, branch, positions)
+        for layer in self.layers[run.recompute :]:
             residual, branch = layer(residual, branch, positions)
         return self.norm(residual, branch)[1]
 

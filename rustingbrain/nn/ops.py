@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ..backends.operands import Array, Heads, RouterLoss, Routing
@@ -62,12 +63,13 @@ def dense(
     x: Tensor, weight: Parameter, bias: Parameter | None = None, wide: bool = False, adapter: Adapter | None = None
 ) -> Tensor:
     _check_width(x, weight)
-    run, data, constant = x.run, x.data, x.constant
-    y = run.backend.dense(data, weight.weight, bias.value if bias else None, wide)
-    hidden = run.backend.low_rank(data, adapter.operands, y) if adapter else None
+    run, kept, constant = x.run, x.kept(), x.constant
+    y = run.backend.dense(x.data, weight.weight, bias.value if bias else None, wide)
+    hidden = run.backend.low_rank(x.data, adapter.operands, y) if adapter else None
     dweight, dbias = run.gradient(weight), run.gradient(bias)
 
     def backward(dy: Array) -> tuple[Array | None]:
+        data = kept()
         dx = None if constant else run.backend.empty(data.shape, data.dtype)
         run.backend.dense_backward(dy, data, weight.weight, dweight, dbias, dx)
         if adapter:
@@ -108,6 +110,7 @@ def rms_norm(x: Tensor, branch: Tensor | None, gain: Parameter, eps: float) -> t
         return dx, dx
 
     residual, normed = _record(run, backward, [x, branch], run.gradient(gain) is not None, total, y)
+    normed.remake = lambda: run.backend.rms_norm(total, None, gain.value, eps)[1]
     return residual, normed
 
 
@@ -154,8 +157,10 @@ def activate(z: Tensor, name: str) -> Tensor:
 
 def swiglu(gate_up: Tensor, row_scale: Tensor | None = None) -> Tensor:
     run, arrays = gate_up.run, (gate_up.data, row_scale.data if row_scale else None)
-    y = run.backend.swiglu(*arrays)
-    return _record(run, lambda dy: run.backend.swiglu_backward(dy, *arrays), [gate_up, row_scale], False, y)[0]
+    make = partial(run.backend.swiglu, *arrays)
+    (y,) = _record(run, lambda dy: run.backend.swiglu_backward(dy, *arrays), [gate_up, row_scale], False, make())
+    y.remake = make
+    return y
 
 
 def dropout(x: Tensor, rate: float) -> Tensor:
@@ -188,6 +193,8 @@ def route(logits: Tensor, k: int, renormalise: bool, loss: RouterLoss | None) ->
     """The routing, and its gates as a tensor."""
     run = logits.run
     routing = run.backend.route(logits.data, k, renormalise)
+    if run.routings is not None:
+        run.routings.append(routing)
 
     def backward(dgates: Array) -> tuple[Array]:
         return (run.backend.route_backward(dgates, routing, loss, run.dtype),)
@@ -199,10 +206,9 @@ def _expert_product(
     x: Tensor, weight: Parameter, routing: Routing, forward: Callable[..., Array], backward: Callable[..., Array]
 ) -> Tensor:
     _check_width(x, weight)
-    operands, dweight = (x.data, weight.weight, routing), x.run.gradient(weight)
-    return _record(x.run, lambda dy: (backward(dy, *operands, dweight),), [x], dweight is not None, forward(*operands))[
-        0
-    ]
+    kept, operands, dweight = x.kept(), (weight.weight, routing), x.run.gradient(weight)
+    y = forward(x.data, *operands)
+    return _record(x.run, lambda dy: (backward(dy, kept(), *operands, dweight),), [x], dweight is not None, y)[0]
 
 
 def expert_dense(x: Tensor, weight: Parameter, routing: Routing) -> Tensor:

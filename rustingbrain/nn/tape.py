@@ -54,12 +54,13 @@ class Pass:
             self._records.append((backward, [x.node if x else None for x in inputs], [y.node for y in tensors]))
         return tensors
 
-    def recomputed(self, function: Callable[..., Sequence["Tensor"]], *inputs: "Tensor | None") -> list["Tensor"]:
-        """function(*inputs), recorded as one operation whose backward runs it again, with the same dropout."""
-        start, kept = replace(self, _records=[]), [x and (x.data, x.constant) for x in inputs]
+    def recomputed(self, function: Callable[..., Sequence["Tensor"]], *arguments: Any) -> list["Tensor"]:
+        """function(*arguments), recorded as one operation whose backward runs it again, with the same dropout."""
+        start, inputs = replace(self, _records=[]), [x if isinstance(x, Tensor) else None for x in arguments]
+        kept = [Tensor(x.data, start, constant=x.constant) if isinstance(x, Tensor) else x for x in arguments]
 
-        def call(run: Pass) -> tuple[list[Tensor | None], Sequence[Tensor]]:
-            tensors = [x and Tensor(x[0], run, constant=x[1]) for x in kept]
+        def call(run: Pass) -> tuple[list[Any], Sequence[Tensor]]:
+            tensors = [replace(x, run=run) if isinstance(x, Tensor) else x for x in kept]
             return tensors, function(*tensors)
 
         def backward(*arrived: Array | None) -> list[Array | None]:
@@ -68,7 +69,7 @@ class Pass:
                 self._collect(output.node, gradient)
             del outputs
             start.backward()
-            return [x and x.node.gradient for x in tensors]
+            return [x.node.gradient if isinstance(x, Tensor) else None for x in tensors]
 
         unrecorded = replace(start, gradients=None)
         outputs = call(unrecorded)[1]
@@ -107,7 +108,7 @@ class Tensor:
     def kept(self) -> Callable[[], Array]:
         """What a record holds to have `data` in its backward."""
         data = self.data
-        if self.remake and self.run.backend.remakes(data.shape, data.dtype):
+        if self.remake and self.run.backend.footprint.remakes(data.shape, data.dtype):
             return self.remake
         return lambda: data
 

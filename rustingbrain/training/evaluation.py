@@ -1,22 +1,36 @@
-"""Losses without gradients."""
+"""Measurements without gradients."""
+
+from typing import Any
 
 import numpy as np
 
-from ..backends.operands import wide_dtype
+from ..backends.operands import Routing, wide_dtype
 from ..nn import Model, Pass
 
 BATCH_ROWS = 4096
 """Enough to keep a device busy. No activations are kept, so this takes little memory."""
 
 
-def total_loss(model: Model, inputs: np.ndarray, targets: np.ndarray) -> tuple[float, int]:
+def total_loss(
+    model: Model, inputs: np.ndarray, targets: np.ndarray, routings: list[Routing] | None = None
+) -> tuple[float, int]:
     """The summed loss of a checked batch of any size, and the number of its real targets."""
     backend, total, each = model.backend, 0.0, model.count(targets[:1])[0]
-    batch_size = max(1, BATCH_ROWS // each)
+    batch_size = max(1, BATCH_ROWS // max(each, 1))
     with backend.active():
         for start in range(0, len(inputs), batch_size):
             x, y = (backend.asarray(array[start : start + batch_size]) for array in (inputs, targets))
             losses = backend.empty((len(y) * each,), wide_dtype(model.dtype))
-            model.loss(Pass(backend, model.dtype), x, y, losses)
+            model.loss(Pass(backend, model.dtype, routings=routings), x, y, losses)
             total += float(backend.to_numpy(losses).sum(dtype=np.float64))
     return total, model.count(targets)[1]
+
+
+def expert_load(model: Model, inputs: Any, targets: Any, most_tokens: int) -> list[list[float]]:
+    """By layer and expert, the tokens that it gets as a multiple of its fair share, on the batch's first tokens."""
+    inputs, targets = model.check_batch(inputs, targets)
+    n = max(1, min(most_tokens, BATCH_ROWS) // targets.shape[1])
+    routings: list[Routing] = []
+    total_loss(model, inputs[:n], targets[:n], routings)
+    counts = [np.diff(model.backend.to_numpy(routing.offsets)) for routing in routings]
+    return [(count / count.mean()).round(3).tolist() for count in counts]

@@ -1,19 +1,23 @@
-"""Runs a Trainer over batches for a budget, with validation and reports."""
+"""Runs a Trainer over batches for a budget, with validation, reports and checkpoints."""
 
 import math
 import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from ..checks import number, whole_number
-from ..data.batches import spread_sample
-from .schedules import WarmupCosine
+from .evaluation import expert_load
+from .schedules import WarmupCosine, WarmupStableDecay
+from .settings import RunSettings
 from .trainer import Loss, Trainer
+from .world import World
 
-Batch = tuple[np.ndarray, np.ndarray]
+Batch = tuple[Any, np.ndarray]
+Line = dict[str, Any]
+"""What was measured at one step."""
 
 WARMUP_SHARE, MOST_WARMUP = 0.15, 1000
 N_VALIDATIONS = 10
@@ -22,6 +26,9 @@ REPORT_SECONDS = 0.25
 MOST_SKIPPED = 10
 WHOLE_VALIDATION = 1 << 17
 """The last validation covers at least this many held-out tokens, or a tenth of those trained on if that is more."""
+MOST_SAMPLED, MOST_VALIDATED = 1 << 20, 1 << 24
+LOAD_STEPS, LOAD_TOKENS = 100, 4096
+"""How often the experts' load is measured, and on how much text."""
 
 
 class DivergedError(ArithmeticError):
@@ -29,30 +36,19 @@ class DivergedError(ArithmeticError):
 
 
 @dataclass(frozen=True)
-class Budget:
-    """Training ends at whichever of these comes first."""
-
-    steps: int | None = None
-    minutes: float | None = None
-
-    def __post_init__(self) -> None:
-        if self.steps is not None or self.minutes is None:
-            whole_number("steps", self.steps)
-        if self.minutes is not None:
-            number("minutes", self.minutes)
-
-    def spent(self, step: int, seconds: float) -> float:
-        return min(1.0, max(step / (self.steps or math.inf), seconds / 60 / (self.minutes or math.inf)))
-
-    def schedule(self, step: int, spent: float) -> float:
-        """Warm up, then decay to zero at the end, which under a time limit is forecast from the pace so far."""
-        steps = round(step / spent) if spent else self.steps or sys.maxsize
-        return WarmupCosine(steps, min(math.ceil(steps * WARMUP_SHARE), MOST_WARMUP))(step)
+class TrainingData:
+    batch: Callable[[int], Batch]
+    """Of a step. It depends on nothing else, so a resumed run needs no position in the data."""
+    validation: Callable[[int], Batch] | None
+    """About so many held-out tokens, or all that there are."""
+    fingerprint: str
+    bytes_per_token: float
+    description: str
 
 
 @dataclass
 class History:
-    """How a run went, or is going."""
+    """How a run went, or is going. With the Trainer's state it is all that a resumed run needs."""
 
     losses: list[float] = field(default_factory=list)
     """Each step's training loss."""
@@ -60,11 +56,17 @@ class History:
     """By the number of steps taken."""
     tokens: int = 0
     tokens_per_second: float = 0.0
-    """While stepping: without validation, and without the first step, which may compile kernels."""
+    """While stepping: without validation and saving, and without the first step, which may compile kernels."""
     seconds: float = 0.0
     spent: float = 0.0
     """The share of the budget."""
     skipped_updates: int = 0
+    interrupted: int = 0
+    """The number of the signal that stopped the run early, if one did."""
+    rate_share: float = 0.0
+    """What the schedule gave for the last step."""
+    sample_tokens: int = 0
+    """Validations on the way all take this many, so that they compare."""
 
     @property
     def steps(self) -> int:
@@ -80,47 +82,103 @@ class History:
         return self.val_losses[max(self.val_losses)] if self.val_losses else None
 
 
+def share_spent(settings: RunSettings, step: int, seconds: float) -> float:
+    return min(1.0, max(step / settings.most_steps, seconds / 60 / (settings.minutes or math.inf)))
+
+
+def _rate_share(settings: RunSettings, step: int, history: History) -> float:
+    """Warm up, and decay to zero at the end, which under a time limit is forecast from the pace so far."""
+    steps = round(step / history.spent if history.spent else min(settings.most_steps, sys.maxsize))
+    warmup = min(math.ceil(steps * WARMUP_SHARE), MOST_WARMUP) if settings.warmup is None else settings.warmup
+    share = (WarmupStableDecay if settings.schedule == "wsd" else WarmupCosine)(steps, warmup)(step)
+    return min(share, history.rate_share + 1 / max(warmup, 1))  # a run that was given more budget warms up again
+
+
+def _tenths(spent: float) -> int:
+    return N_VALIDATIONS + 1 if spent >= 1 else math.floor(spent * N_VALIDATIONS + 1e-9)
+
+
 def run(
     trainer: Trainer,
-    batches: Callable[[int], Batch],
-    budget: Budget,
-    validation: Batch | None,
-    report: Callable[[History], None],
-) -> History:
-    history, step, validated_tokens = History(), 0, 0
-    unread: list[Loss] = []
+    data: TrainingData,
+    settings: RunSettings,
+    history: History,
+    world: World,
+    stop_signal: Callable[[], int],
+    report: Callable[[list[Line]], None],
+    save: Callable[[float | None], None] | None,
+) -> None:
+    """Goes on from `history`, and keeps it current. `save` is given the loss that ranks the checkpoint, if any."""
+    step = first = history.steps
+    history.spent = share_spent(settings, step, history.seconds)
+    trainer.schedule = lambda _: history.rate_share
+    unread: list[tuple[Loss, Line]] = []
     # The clock starts after the first step.
-    start = reported = math.inf
-    validating, next_validation = 0.0, 1 / N_VALIDATIONS
-    trainer.schedule = lambda _: budget.schedule(step, history.spent)
+    start, reported, saved = math.inf, -math.inf, history.seconds
+    stepping, timed_tokens = 0.0, 0
+    resumed, resumed_tokens = 0.0, history.tokens
 
-    while history.spent < 1:
-        inputs, targets = batches(step)
-        unread.append(trainer.step(inputs, targets))
-        step, history.tokens = step + 1, history.tokens + inputs.size
-        now = time.perf_counter()
-        history.spent = budget.spent(step, max(0, now - start))
-        validate = validation is not None and history.spent >= next_validation
-        if step > 1 and history.spent < 1 and not validate and now < reported + REPORT_SECONDS:
+    while history.spent < 1 and not history.interrupted:
+        inputs, targets = data.batch(step)
+        history.rate_share = _rate_share(settings, step, history)
+        step, history.tokens = step + 1, history.tokens + targets.size
+        line: Line = {"step": step, "tokens": history.tokens, "learning_rate": trainer.learning_rate}
+        unread.append((trainer.step(inputs, targets), line))
+
+        # Every process must decide alike, so all go by the first one's clock and anyone's signal.
+        clocks, signals = zip(
+            *world.gather_all((max(history.seconds, time.perf_counter() - start), stop_signal())), strict=True
+        )
+        history.seconds, history.interrupted = clocks[0], max(signals)
+        before, history.spent = history.spent, share_spent(settings, step, history.seconds)
+        if history.spent >= 1:
+            history.interrupted = 0
+        ending = history.spent >= 1 or history.interrupted > 0
+        every = settings.save_every
+        due = save is not None and (
+            step % every == 0 if every else history.seconds - saved >= 60 * settings.save_minutes
+        )
+        validate = (due or _tenths(history.spent) > _tenths(before)) and not history.interrupted
+        if not (ending or validate or step % LOAD_STEPS == 0 or history.seconds >= reported + REPORT_SECONDS):
             continue
 
-        history.losses += map(float, unread)
-        unread.clear()
+        for loss, its_line in unread:
+            history.losses.append(float(loss))
+            its_line |= _in_both_units("", history.losses[-1], data)
         _check_finite(trainer, history)
-        reported = time.perf_counter()
-        start = min(start, reported)
-        if step > 1:
-            history.tokens_per_second = (history.tokens - inputs.size) / (reported - start - validating)
-        if validate and validation is not None:
-            # A token costs a third as much to validate as to train, so those on the way take about 3% of the run.
-            on_the_way = max((history.tokens - validated_tokens) // 10, inputs.size)
-            most = on_the_way if history.spent < 1 else max(WHOLE_VALIDATION, history.tokens // 10)
-            history.val_losses[step] = trainer.evaluate(*spread_sample(validation, most))
-            next_validation = min(1, (math.floor(history.spent * N_VALIDATIONS + 1e-9) + 1) / N_VALIDATIONS)
-            validating, validated_tokens = validating + time.perf_counter() - reported, history.tokens
-        history.seconds = time.perf_counter() - start
-        report(history)
-    return history
+        line |= {"seconds": history.seconds, "gradient_norm": trainer.gradient_norm}
+        now = time.perf_counter()
+        if step == first + 1:
+            start = now - history.seconds
+        else:
+            line["tokens_per_second"] = (history.tokens - resumed_tokens) / (now - resumed)
+            stepping, timed_tokens = stepping + now - resumed, timed_tokens + history.tokens - resumed_tokens
+            history.tokens_per_second = timed_tokens / stepping
+
+        if validate and data.validation:
+            history.val_losses[step] = trainer.evaluate(*data.validation(_tokens_to_validate(history, targets.size)))
+            line |= _in_both_units("val_", history.val_losses[step], data)
+        if (validate or step % LOAD_STEPS == 0) and world.rank == 0 and trainer.model.config.n_experts:  # type: ignore[attr-defined]
+            sample = data.validation(LOAD_TOKENS) if data.validation else data.batch(0)
+            line["expert_load"] = expert_load(trainer.model, *sample, LOAD_TOKENS)
+        report([its_line for _, its_line in unread])
+        if save and (due or ending):
+            save(None if ending else history.val_losses.get(step))
+            saved = history.seconds
+        unread.clear()
+        reported, resumed, resumed_tokens = history.seconds, time.perf_counter(), history.tokens
+
+
+def _in_both_units(prefix: str, loss: float, data: TrainingData) -> Line:
+    return {f"{prefix}loss": loss, f"{prefix}bits_per_byte": loss / math.log(2) / data.bytes_per_token}
+
+
+def _tokens_to_validate(history: History, batch_tokens: int) -> int:
+    """A token costs a third as much to validate as to train, so validations take about 3% of a run."""
+    if history.spent >= 1:
+        return min(max(WHOLE_VALIDATION, history.tokens // 10), MOST_VALIDATED)
+    history.sample_tokens = history.sample_tokens or min(max(history.tokens // 10, batch_tokens), MOST_SAMPLED)
+    return history.sample_tokens
 
 
 def _check_finite(trainer: Trainer, history: History) -> None:

@@ -25,5 +25,22 @@ class WarmupCosine:
     def __call__(self, step: int) -> float:
         if step < self.warmup:
             return (step + 1) / self.warmup
-        progress = min(1.0, (step - self.warmup) / max(1, self.steps - self.warmup))
-        return self.floor + (1 - self.floor) * (1 + math.cos(math.pi * progress)) / 2
+        return self.floor + (1 - self.floor) * (self._after_warmup(step) if step < self.steps else 0)
+
+    def _after_warmup(self, step: int) -> float:
+        return (1 + math.cos(math.pi * (step - self.warmup) / (self.steps - self.warmup))) / 2
+
+
+@dataclass(frozen=True)
+class WarmupStableDecay(WarmupCosine):
+    """The same rise, then the full rate, and a straight fall to `floor` over the last `decay` share of the steps."""
+
+    decay: float = 0.2
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if number("decay", self.decay) > 1:
+            raise ValueError(f"decay is a share of the steps, at most 1, not {self.decay!r}.")
+
+    def _after_warmup(self, step: int) -> float:
+        return min(1.0, (self.steps - step) / max(1, min(self.decay * self.steps, self.steps - self.warmup)))

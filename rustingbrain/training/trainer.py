@@ -41,7 +41,8 @@ class Trainer:
     """Takes optimiser steps on a model.
 
     A batch is cut into micro-batches of `micro_batch_size` sequences, which saves memory and changes the result by
-    rounding only. The whole gradient is clipped to `clip_norm`, unless that is None. `schedule` maps the step to a
+    rounding only. So many blocks as `recompute` keep no activations, and run twice instead.
+    The whole gradient is clipped to `clip_norm`, unless that is None. `schedule` maps the step to a
     multiple of the optimiser's learning rate. `moments="bfloat16"` halves the optimiser's memory.
 
     In a `world` of several processes, each makes the same calls with the same whole batches, and computes its share.
@@ -54,6 +55,7 @@ class Trainer:
         clip_norm: float | None = 1.0,
         *,
         micro_batch_size: int | None = None,
+        recompute: int = 0,
         schedule: Schedule | None = None,
         moments: str = "float32",
         world: World | None = None,
@@ -65,6 +67,7 @@ class Trainer:
             raise ValueError(f"optimizer must be one such as rb.AdamW(lr=3e-4), not {optimizer!r}.")
         self.clip_norm = None if clip_norm is None else number("clip_norm", clip_norm)
         self.micro_batch_size = None if micro_batch_size is None else whole_number("micro_batch_size", micro_batch_size)
+        self.recompute = whole_number("recompute", recompute, least=0)
         self._wide = wide_dtype(model.dtype)
         layout = Layout(model.parameters().values(), isinstance(self.optimizer, Muon), self.world.size)
         _check_alike(
@@ -78,6 +81,7 @@ class Trainer:
         )
         with model.backend.active():
             self._storage = FlatStorage(model, layout)
+            model.backend.footprint.release()  # where the weights lay before
             self._updater = Updater(model, layout, self._storage.flat, self.optimizer, moments, self.world)
         self._storage.mark_updated()
         self._first_key = int(np.random.SeedSequence(model.seed).generate_state(1)[0])
@@ -108,7 +112,7 @@ class Trainer:
 
         Returns the losses, which the next update overwrites.
         """
-        storage, settings = self._storage, (loss, self.optimizer, self.clip_norm, self.micro_batch_size)
+        storage, settings = self._storage, (loss, self.optimizer, self.clip_norm, self.micro_batch_size, self.recompute)
         # A recorded step holds the addresses of frozen parameters too, which another trainer may have moved.
         if storage.attach() or self._prepared is None or self._prepared[0] != (batch[0].shape, settings):
             self._prepared = None  # only the latest is kept, since each holds its memory
@@ -146,14 +150,14 @@ class Trainer:
         Every process must run through it, and only rank 0 gets the tensors.
         """
         if self.world.rank == 0:
-            yield "steps", np.array([self.steps], np.int64)
+            yield "steps", np.array([self.steps], np.float64)
             yield "status", self.model.backend.to_numpy(self._updater.status)
         yield from self._updater.moments()
 
     def state_layout(self) -> dict[str, tuple[tuple[int, ...], DType]]:
         """The shapes and types of `state`, in its order, for a file whose header comes first."""
         status = self._updater.status
-        counts = {"steps": ((1,), np.dtype(np.int64)), "status": (status.shape, status.dtype)}
+        counts = {"steps": ((1,), np.dtype(np.float64)), "status": (status.shape, status.dtype)}
         return counts | self._updater.moment_layout()
 
     def load_state(self, read: Read) -> None:
@@ -204,6 +208,7 @@ def _step(
     optimizer: Optimizer,
     clip_norm: float | None,
     micro_batch_size: int | None,
+    recompute: int,
     controls: Array,
     dropout_key: Array,
     *batch: Array,
@@ -214,7 +219,7 @@ def _step(
     if updater.n_slots:
         tally.fill(0)
     for start in range(share.start, share.stop, size):
-        run = Pass(model.backend, model.dtype, storage.gradients, dropout_key, start * each)
+        run = Pass(model.backend, model.dtype, storage.gradients, dropout_key, start * each, recompute=recompute)
         if (stop := min(start + size, share.stop)) - start == n:
             loss(run, *batch, losses)
         else:

@@ -9,6 +9,7 @@ from .decoding import Decoding
 from .dense import DenseKernels
 from .elementwise import ElementwiseKernels
 from .experts import ExpertKernels
+from .footprint import CpuFootprint
 from .loss import LossKernels
 from .low_rank import LowRankKernels
 from .muon import MuonKernels
@@ -36,6 +37,7 @@ class CpuBackend(
     name = "cpu"
     precisions = ("float32", "bfloat16")
     best_precision = "bfloat16" if target.NATIVE_BFLOAT16 else "float32"
+    footprint = CpuFootprint()
     micro_batch_tokens = 2048
 
     def describe(self) -> str:

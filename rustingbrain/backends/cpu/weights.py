@@ -10,13 +10,15 @@ from .replay import state
 
 FEW_ROWS = 128
 """Below this many rows, packing a weight is a large part of multiplying by it."""
+MANY_ROWS = 1024
+"""From here on it is under a twentieth, which is not worth memory."""
 
 _reused: WeakKeyDictionary[Weight, set[tuple[DType, bool]]] = WeakKeyDictionary()
 
 
 def worth_keeping(rows: int, dtype: DType, in_step: bool, stored: DType = FLOAT32) -> bool:
     """A form as large as the `stored` weight doubles a model's size, so only products with few rows keep those."""
-    return dtype.itemsize < stored.itemsize or (rows < FEW_ROWS and not in_step)
+    return (rows < MANY_ROWS and dtype.itemsize < stored.itemsize) or (rows < FEW_ROWS and not in_step)
 
 
 def packed_weight(threads: int, weight: Weight, x: Array, forward: bool) -> Array:

@@ -10,6 +10,7 @@ from ..operands import FLOAT32, Array, DType, wide_dtype
 from ..portable import PortableBackend
 from .datasheet import peak_flops
 from .device import Device, NcclCollectives
+from .footprint import CupyFootprint
 from .products import multiply
 from .replay import Replay
 
@@ -25,6 +26,7 @@ class CupyBackend(PortableBackend):
 
     def __init__(self, device: Device, instead_of_triton: str = "") -> None:
         self.device, self.xp, self.versions = device, device.xp, dict(device.versions)
+        self.footprint = CupyFootprint(device)
         self.kernel_path = "cuBLAS and the portable kernels"
         # The portable loss holds several wide copies of its logits.
         self.logits_bytes = min(256 << 20, device.card.memory_bytes // 128)

@@ -199,6 +199,15 @@ class Device:
     def held_bytes(self) -> int:
         return self._main_pool.total_bytes() + sum(graph.n_bytes for graph in self._graphs)
 
+    def free_bytes(self) -> int:
+        cupy = self.xp
+        with self.active():
+            return cupy.cuda.runtime.memGetInfo()[0]
+
+    def release_idle(self) -> None:
+        with self.active():
+            self._main_pool.free_all_blocks()
+
     def _allocate(self, size: int) -> Any:
         cupy = self.xp
         try:

@@ -6,6 +6,7 @@ from .attention import AttentionKernels
 from .cache import CacheKernels
 from .device import Device
 from .elementwise import ElementwiseKernels
+from .footprint import CudaFootprint
 from .int8 import Int8Kernels
 from .loss import LossKernels
 from .muon import MuonKernels
@@ -35,6 +36,7 @@ class CudaBackend(
 
     def __init__(self, device: Device) -> None:
         super().__init__(device)
+        self.footprint = CudaFootprint(device)
         self.kernel_path = "cuBLAS and Triton kernels"
         # Each chunk of logits costs a pass over the head's gradient, so chunks are as large as the card can spare.
         self.logits_bytes = min(1 << 30, device.card.memory_bytes // 32)

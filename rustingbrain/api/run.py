@@ -1,0 +1,69 @@
+"""One sitting of a run: who takes part, where it is stored, and which settings hold when it is resumed."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..data.text import StrPath
+from ..formats import checkpoints
+from ..formats import run as run_format
+from ..training.settings import BUDGETS
+from ..training.world import World
+
+Settings = dict[str, Any]
+
+PLACES = ("text", "val", "data")
+"""Files may move. The data's fingerprint says whether they are still the same."""
+MACHINE = ("backend", "precision", "threads", "micro_batch_size", "recompute", "save_every", "save_minutes", "keep")
+
+
+@dataclass
+class Run:
+    world: World
+    out: Path | None = None
+    checkpoint: Path | None = None
+    """The one to go on from."""
+    given: Settings = field(default_factory=dict)
+    settings: Settings = field(default_factory=dict)
+
+    def settle(self, given: Settings, complete: Callable[[Settings], Settings]) -> Settings:
+        """Every setting of the run, from those that the user gave now and those that are stored.
+
+        `complete` fills in the defaults of a new run. Past a checkpoint, what shapes the result cannot change.
+        """
+        if self.checkpoint:
+            for name, value in given.items():
+                if name not in (*BUDGETS, *PLACES, *MACHINE) and run_format.plain(value) != self.settings.get(name):
+                    raise ValueError(
+                        f"--{name.replace('_', '-')} is {run_format.plain(value)}, but the run in {self.out} has "
+                        f"{self.settings.get(name)}. Leave it out to resume, or start a new run in another --out."
+                    )
+        self.given = overridden(self.given, given)
+        self.settings = overridden(self.settings, given) if self.checkpoint else complete(self.given)
+        return self.settings
+
+
+def overridden(old: Settings, new: Settings) -> Settings:
+    """A new budget of any kind replaces the whole of the old one."""
+    rebudgeted = any(new.get(name) for name in BUDGETS)
+    return {name: value for name, value in old.items() if not (rebudgeted and name in BUDGETS)} | new
+
+
+@contextmanager
+def open_run(out: StrPath | None, resume: bool = False, overwrite: bool = False, look: bool = False) -> Iterator[Run]:
+    """Joins the other processes, if any, and holds the folder's lock. To only `look` takes no lock."""
+    if resume and out is None:
+        raise ValueError("--resume needs --out, the folder of the run.")
+    run = Run(World.launched(), None if out is None else Path(out))
+    with run.world.all_or_nothing(), ExitStack() as stack:
+        if run.out and run.world.rank == 0:
+            if not look:
+                stack.enter_context(run_format.locked(run.out))
+                run_format.check_destination(run.out, resume, overwrite)
+            if resume and (run.out / run_format.RECORD).exists():
+                run.given, run.settings = run_format.read_record(run.out)
+                run.checkpoint = checkpoints.latest(run.out)
+        run.checkpoint, run.given, run.settings = run.world.broadcast((run.checkpoint, run.given, run.settings))
+        yield run

@@ -1,0 +1,27 @@
+"""What the CPU's kernels need: packed copies of their operands."""
+
+import math
+
+from ..footprint import Footprint, Shape
+from ..operands import FLOAT32, DType
+from .weights import worth_keeping
+
+REMADE_BYTES = 1 << 20
+"""A float32 activation this large leaves the cache before its backward, and products dwarf the pass that remakes it."""
+
+
+class CpuFootprint(Footprint):
+    runtime = 190 << 20
+
+    def remakes(self, shape: Shape, dtype: DType) -> bool:
+        return dtype == FLOAT32 and math.prod(shape) * 4 >= REMADE_BYTES
+
+    def rounded(self, weight: Shape, dtype: DType) -> int:
+        return 0
+
+    def form(self, weight: Shape, rows: int, dtype: DType, stored: DType, in_step: bool) -> int:
+        kept = worth_keeping(rows // math.prod(weight[:-2]), dtype, in_step, stored)
+        return math.prod(weight) * dtype.itemsize * kept
+
+    def product(self, weight: Shape, rows: int, dtype: DType, backward: bool) -> int:
+        return (math.prod(weight) + backward * rows * sum(weight[-2:])) * dtype.itemsize

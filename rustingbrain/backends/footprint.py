@@ -1,0 +1,64 @@
+"""What a backend's kernels need besides their operands and results, and how much memory there is. All in bytes."""
+
+import math
+from contextlib import suppress
+from pathlib import Path
+
+from .operands import DType, wide_dtype
+
+Shape = tuple[int, ...]
+
+
+class Footprint:
+    """Of the portable kernels, in the host's memory."""
+
+    def free(self) -> int:
+        """What this process could still take."""
+        import psutil
+
+        limits = [limit - self.held() for limit in _container_limits()]
+        return max(0, min([psutil.virtual_memory().available, *limits]))
+
+    def held(self) -> int:
+        """What this process has taken."""
+        import psutil
+
+        return psutil.Process().memory_info().rss
+
+    shared = True
+    """The processes on one machine draw on the same memory."""
+    runtime = 0
+    """The least that a process holds once its kernels are loaded."""
+
+    def release(self) -> None:
+        """Give idle memory back."""
+
+    def remakes(self, shape: Shape, dtype: DType) -> bool:
+        """Whether such an activation is better made again in the backward than kept, if one pass can make it."""
+        return False
+
+    def rounded(self, weight: Shape, dtype: DType) -> int:
+        """The copy of a wide master that lives as long as it does."""
+        return math.prod(weight) * dtype.itemsize * (dtype != wide_dtype(dtype))
+
+    def form(self, weight: Shape, rows: int, dtype: DType, stored: DType, in_step: bool) -> int:
+        """What stays of a weight after it was multiplied twice in one direction, each time with so many rows."""
+        return 0
+
+    def product(self, weight: Shape, rows: int, dtype: DType, backward: bool) -> int:
+        """Scratch for a layer's products."""
+        return 4 * (math.prod(weight[-2:]) + 2 * rows * sum(weight[-2:]))
+
+
+def _container_limits() -> list[int]:
+    """Of the process's Linux control group and its parents, in either version's layout."""
+    limits = []
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if controllers in ("", "memory"):
+                name = "memory.limit_in_bytes" if controllers else "memory.max"
+                for place in (Path(group), *Path(group).parents):
+                    with suppress(OSError, ValueError):  # not mounted here, or "max"
+                        limits.append(int(Path(f"/sys/fs/cgroup/{controllers}{place}", name).read_text()))
+    return limits

@@ -1,0 +1,113 @@
+"""How a run trains. With LmConfig these fields are the one schema behind keywords, flags and TOML files.
+
+The command line builds its help from this module, which therefore imports nothing heavy.
+"""
+
+import math
+from dataclasses import dataclass, fields, is_dataclass, replace
+from typing import TYPE_CHECKING, Annotated, Any
+
+from ..checks import known_names, number, one_of, whole_number
+
+if TYPE_CHECKING:
+    from ..models.config import LmConfig
+    from .optimizers import Optimizer
+
+DEFAULT_STEPS = 2000
+BUDGETS = ("steps", "tokens", "minutes")
+OPTIMIZERS = {"adamw": "AdamW", "muon": "Muon", "adam": "Adam", "sgd": "SGD"}
+SCHEDULES = ("cosine", "wsd")
+LONGEST_DEFAULT = 2048
+"""Published models take sequences of up to 131,072 tokens, which nobody trains on unasked."""
+
+
+def default_learning_rate(d_model: int) -> float:
+    """Under Adam a layer's output moves in proportion to its width."""
+    return min(0.3 / d_model, 5e-3)
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    """A run ends with the first of its budgets to be spent."""
+
+    steps: Annotated[int | None, f"Optimiser steps; {DEFAULT_STEPS} if no budget is given."] = None
+    tokens: Annotated[int | None, "Train on this many tokens."] = None
+    minutes: Annotated[float | None, "Train for this long."] = None
+    batch_size: Annotated[int, "Sequences a step, over all processes."] = 8
+    seq_len: Annotated[int | None, "Tokens a sequence."] = None
+    optimizer: Annotated[Any, "adamw or muon."] = "adamw"
+    lr: Annotated[float | None, "The peak learning rate; by default it follows the model's width."] = None
+    weight_decay: Annotated[float | None, "Of matrices; 0.1 by default."] = None
+    clip_norm: Annotated[float | None, "The gradient's largest norm; 1 by default."] = 1.0
+    moments: Annotated[str, "float32, or bfloat16 to halve the optimiser's memory."] = "float32"
+    schedule: Annotated[str, "cosine, or wsd: warm up, stay, and decay over the last fifth."] = "cosine"
+    warmup: Annotated[int | None, "Steps of warm-up; by default 15% of the run, at most 1000."] = None
+    micro_batch_size: Annotated[int | None, "Sequences at a time; by default the memory plan decides."] = None
+    recompute: Annotated[int | None, "Blocks to run again in the backward; by default the memory plan decides."] = None
+    save_every: Annotated[int | None, "Steps between checkpoints, in place of --save-minutes."] = None
+    save_minutes: Annotated[float, "Minutes between checkpoints; 15 by default."] = 15.0
+    keep: Annotated[int, "The latest checkpoints to keep, besides the best; 3 by default."] = 3
+
+    def __post_init__(self) -> None:
+        def given(*names: str) -> list[str]:
+            return [name for name in names if getattr(self, name) is not None]
+
+        for name in ("batch_size", "keep", *given("steps", "tokens", "seq_len", "micro_batch_size", "save_every")):
+            whole_number(name, getattr(self, name))
+        for name in given("warmup", "recompute"):
+            whole_number(name, getattr(self, name), least=0)
+        for name in ("save_minutes", *given("minutes", "clip_norm")):
+            number(name, getattr(self, name))
+        one_of("moments", self.moments, ("float32", "bfloat16"))
+        one_of("schedule", self.schedule, SCHEDULES)
+        self.make_optimizer()
+
+    def completed(self, config: "LmConfig") -> "RunSettings":
+        """With the defaults that depend on the model."""
+        if (self.seq_len or 0) > config.max_seq_len:
+            raise ValueError(f"seq_len ({self.seq_len}) is past the model's max_seq_len ({config.max_seq_len}).")
+        steps = self.steps if self.steps or self.tokens or self.minutes else DEFAULT_STEPS
+        lr = default_learning_rate(config.d_model) if self.lr is None and isinstance(self.optimizer, str) else self.lr
+        return replace(self, steps=steps, lr=lr, seq_len=self.seq_len or min(config.max_seq_len, LONGEST_DEFAULT))
+
+    @property
+    def most_steps(self) -> float:
+        """Infinite under a budget of minutes alone."""
+        by_tokens = math.ceil(self.tokens / (self.batch_size * (self.seq_len or 1))) if self.tokens else math.inf
+        return min(self.steps or math.inf, by_tokens)
+
+    def make_optimizer(self) -> "Optimizer":
+        """`optimizer` is a name, an Optimizer, or a dict of a name and its arguments."""
+        from . import optimizers
+
+        own = {name: getattr(self, name) for name in ("lr", "weight_decay") if getattr(self, name) is not None}
+        chosen: Any = self.optimizer
+        if isinstance(chosen, optimizers.Optimizer):
+            return replace(chosen, **own) if own and is_dataclass(chosen) else chosen
+        arguments = dict(chosen) if isinstance(chosen, dict) else {"name": chosen}
+        name = arguments.pop("name", None)
+        kind = getattr(optimizers, OPTIMIZERS[one_of("optimizer", str(name).lower(), OPTIMIZERS)])
+        known_names(f"argument of {name}", arguments, [field.name for field in fields(kind)])
+        return kind(**{key: tuple(x) if isinstance(x, list) else x for key, x in arguments.items()} | own)
+
+
+@dataclass(frozen=True)
+class TextSettings:
+    """How text becomes tokens."""
+
+    tokenizer: Annotated[Any, "bpe (the default), byte, char or the path of a tokenizer.json."] = "bpe"
+    val: Annotated[Any, "Validate on this text, and hold out none of the rest. It may be repeated."] = None
+    val_fraction: Annotated[float, "The share of the text to hold out; 0.05 by default."] = 0.05
+    text_field: Annotated[str | None, "Where the text is, in JSONL and Parquet."] = None
+    encoding: Annotated[str, "Of the text files; utf-8 by default."] = "utf-8"
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    """Which model is made, and where."""
+
+    preset: Annotated[str, "tiny (the default), small, base, medium, large, xl, moe or moe-large."] = "tiny"
+    seed: Annotated[int, "Of the starting weights, the batches and dropout; 0 by default."] = 0
+    backend: Annotated[Any, "auto (the default), cpu, cuda or cuda:N."] = "auto"
+    precision: Annotated[str, "auto (the default), float32 or bfloat16."] = "auto"
+    threads: Annotated[int | None, "Limit the CPU backend; by default it takes every usable core."] = None
