@@ -12,7 +12,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import rustingbrain as rb
-from rustingbrain.formats import published
+from rustingbrain.formats import checkpoints, published
 from tests.toys import DENSE, OPTIONS, batch, with_lively_weights
 
 IDS = batch(0)[0]
@@ -169,6 +169,35 @@ def test_loading_saving_and_exporting_hold_no_second_copy(tmp_path):
             assert tracemalloc.get_traced_memory()[1] < share * size
         finally:
             tracemalloc.stop()
+
+
+def test_an_unfinished_run_opens_its_latest_checkpoint(tmp_path):
+    (tmp_path / checkpoints.UNFINISHED).touch()
+    with pytest.raises(FileNotFoundError, match="nor a checkpoint yet"):
+        rb.load(tmp_path, "numpy")
+    first, second, third = (rb.TransformerLm(replace(DENSE, n_layers=n), "numpy") for n in (1, 2, 3))
+    first.save(tmp_path, overwrite=True)
+    first.save(tmp_path / checkpoints.FOLDER / "step-9")
+    second.save(tmp_path / checkpoints.FOLDER / "step-10")
+    (tmp_path / checkpoints.UNFINISHED).touch()
+    with pytest.warns(UserWarning, match="has not finished.*step-10"):
+        assert rb.load(tmp_path, "numpy").config == second.config
+    third.save(tmp_path)
+    assert rb.load(tmp_path, "numpy").config == third.config
+
+
+def test_eval_takes_int8_and_a_window_shorter_than_a_long_context(run, corpus):
+    lm = rb.TransformerLm(replace(DENSE, vocab_size=256, max_seq_len=1 << 17), "numpy")
+    lm.tokenizer = rb.Tokenizer.byte()
+    with_lively_weights(lm).save("model")
+    corpus.write_text(corpus.read_text()[:2500])
+    plain, narrow = (
+        json.loads(run("eval", "model", corpus, "--backend", "numpy", "--json", *more).out)["loss"]
+        for more in ([], ["--quantize", "int8"])
+    )
+    assert plain == pytest.approx(lm.evaluate(corpus, seq_len=2048)["loss"], rel=1e-6)
+    assert narrow != plain
+    assert narrow == pytest.approx(plain, rel=0.01)
 
 
 @pytest.fixture

@@ -1,10 +1,11 @@
 """Opens any saved model."""
 
+import warnings
 from typing import Any
 
 from ..backends import Backend
 from ..data.text import StrPath
-from ..formats import folder, hub, network
+from ..formats import checkpoints, folder, hub, network
 from ..models.transformer import Block, BlockType
 from ..training.epochs import EpochHistory
 from .network import Network
@@ -23,22 +24,30 @@ def load(
 ) -> Any:
     """The TransformerLm, Network or TableModel that was saved in a folder, or the language model of a Hub name.
 
-    An adapter's folder gives its base model with the adapter on it. `quantize="int8"` holds a language model's
-    matrices in 8 bits, for inference only. `revision` is a branch, tag or commit on the Hub. A language model that was
-    built with its own `block` needs that again, since no code is stored.
+    An adapter's folder gives its base model with the adapter on it, and an unfinished run its latest checkpoint.
+    `quantize="int8"` holds a language model's matrices in 8 bits, for inference only. `revision` is a branch, tag or
+    commit on the Hub. A language model that was built with its own `block` needs that again, since no code is stored.
     """
     options: dict[str, Any] = dict(backend=backend, precision=precision, seed=seed, threads=threads)
-    source = hub.find(path, revision)
+    source = _find(path, revision)
     if not (source.folder / folder.ADAPTER_CONFIG).is_file():
         return _model(source, block, quantize, options)
     from .adapters import load_adapted
 
     source.fetch([folder.ADAPTER_WEIGHTS])
     if not (source.folder / folder.CONFIG).is_file():
-        return load_adapted(source.folder, lambda *base: _model(hub.find(*base), block, quantize, options))
+        return load_adapted(source.folder, lambda *base: _model(_find(*base), block, quantize, options))
     model = _model(source, block, quantize, options)
     model.load_adapter(source.folder)
     return model
+
+
+def _find(path: StrPath, revision: str | None) -> hub.Source:
+    source = hub.find(path, revision)
+    if checkpoint := checkpoints.unfinished(source.folder):
+        warnings.warn(f"The run in {path} has not finished; opening its checkpoint {checkpoint.name}.", stacklevel=3)
+        return hub.find(checkpoint)
+    return source
 
 
 def _model(source: hub.Source, block: BlockType, quantize: str | None, options: dict[str, Any]) -> Any:

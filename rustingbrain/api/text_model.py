@@ -6,6 +6,7 @@ from ..checks import whole_number
 from ..data.text import StrPath
 from ..data.tokenizer import Tokenizer
 from ..models.transformer import Transformer
+from ..training.settings import LONGEST_DEFAULT
 
 
 class TextModel(Transformer):
@@ -46,7 +47,7 @@ class TextModel(Transformer):
 
     def _checked_seq_len(self, seq_len: int | None) -> int:
         limit = self.config.max_seq_len
-        seq_len = limit if seq_len is None else whole_number("seq_len", seq_len)
+        seq_len = min(limit, LONGEST_DEFAULT) if seq_len is None else whole_number("seq_len", seq_len)
         if seq_len > limit:
             raise ValueError(f"seq_len ({seq_len}) is past the model's max_seq_len ({limit}).")
         return seq_len

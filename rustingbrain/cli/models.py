@@ -27,7 +27,7 @@ def language_model(
 def evaluate(
     model: Model,
     text: Annotated[list[Path], Argument(help="Text files.")],
-    seq_len: Annotated[int | None, Option(help="Tokens a window. [default: the model's max_seq_len]")] = None,
+    seq_len: Annotated[int | None, Option(help="Tokens a window. [default: max_seq_len, at most 2048]")] = None,
     encoding: Encoding = "utf-8",
     backend: Backend = "auto",
     precision: Precision = "auto",

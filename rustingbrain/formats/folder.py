@@ -14,6 +14,7 @@ import numpy as np
 
 from ..data.settings import read_json
 from . import destination, tensors
+from .checkpoints import UNFINISHED
 
 FORMAT_VERSION = 1
 SECTION = "rustingbrain"
@@ -29,7 +30,7 @@ TOKENIZER_FILES = (
     "generation_config.json",
 )
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-FILES = (WEIGHTS, INDEX, ADAPTER_CONFIG, ADAPTER_WEIGHTS, *TOKENIZER_FILES, CONFIG)
+FILES = (WEIGHTS, INDEX, ADAPTER_CONFIG, ADAPTER_WEIGHTS, *TOKENIZER_FILES, CONFIG, UNFINISHED)
 """Those that a save replaces or removes, because an old one would be read as part of the new model."""
 
 
@@ -92,6 +93,8 @@ def write(
 
 def _read_json(folder: Path) -> dict[str, Any]:
     if not (folder / CONFIG).is_file():
+        if (folder / UNFINISHED).exists():
+            raise FileNotFoundError(f"{folder} holds a run that has saved neither a model nor a checkpoint yet.")
         problem = f"has no {CONFIG}" if folder.exists() else "does not exist"
         raise FileNotFoundError(f"{folder} is not a model folder: it {problem}.")
     return read_json(folder / CONFIG)
