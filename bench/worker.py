@@ -63,9 +63,13 @@ class Contender:
             return self.trainer.model.backend.peak_memory() / 2**20
         if self.device == "cuda":
             return sys.modules["torch"].cuda.max_memory_reserved() / 2**20
-        if sys.platform == "linux":  # where getrusage would include the parent's peak
-            return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 2**10
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+        return peak_resident_mib()
+
+
+def peak_resident_mib():
+    if sys.platform == "linux":  # where getrusage would include the parent's peak
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 2**10
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
 def _serve(pipe, kind):

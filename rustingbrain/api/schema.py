@@ -23,7 +23,9 @@ def pick(group: type[Group], settings: Mapping[str, Any]) -> Group:
     own = {field.name: settings[field.name] for field in fields(group) if field.name in settings}  # type: ignore[arg-type]
     if isinstance(scaling := own.get("rope_scaling"), dict):
         known_names("field of rope_scaling", scaling, [field.name for field in fields(RopeScaling)])
-        own["rope_scaling"] = RopeScaling(**{"factor": 0.0} | scaling)
+        own["rope_scaling"] = RopeScaling(
+            scaling.get("factor", 0.0), **{k: v for k, v in scaling.items() if k != "factor"}
+        )
     return group(**own)
 
 

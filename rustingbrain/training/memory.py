@@ -69,8 +69,9 @@ def plan_memory(
         settings.micro_batch_size is not None or settings.recompute is not None
     )
     raise MemoryError(
-        f"The run needs {size(plan.peak)}, and {size(HEADROOM * available)} can be had, with micro-batches of "
-        f"{plan.micro_batch_size} and {plan.recompute} blocks recomputed: {plan.itemised()}. Try {'; or '.join(cures)}."
+        f"Training {model.n_parameters:,} parameters needs {size(plan.peak)}, and {size(HEADROOM * available)} can be "
+        f"had, with micro-batches of {plan.micro_batch_size} and {plan.recompute} blocks recomputed: "
+        f"{plan.itemised()}. Try {'; or '.join(cures)}."
     )
 
 
