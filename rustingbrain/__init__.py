@@ -29,6 +29,7 @@ _HOMES = {
     "split": "data.split",
     "load": "api.loading",
     "train": "api.training",
+    "finetune": "api.finetuning",
     "plan": "api.training",
     "check": "diagnostics.parity",
     "info": "diagnostics.machine",
@@ -50,6 +51,7 @@ if TYPE_CHECKING:
     from . import plots as plots
     from .api.estimators import NetworkClassifier as NetworkClassifier
     from .api.estimators import NetworkRegressor as NetworkRegressor
+    from .api.finetuning import finetune as finetune
     from .api.generating import Conversation as Conversation
     from .api.lm import TransformerLm as TransformerLm
     from .api.loading import load as load

@@ -6,7 +6,14 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["README.md", "docs/architecture.md", "docs/language-models.md", "docs/networks.md", "docs/published-models.md"]
+PAGES = [
+    "README.md",
+    "docs/architecture.md",
+    "docs/finetuning.md",
+    "docs/language-models.md",
+    "docs/networks.md",
+    "docs/published-models.md",
+]
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -5,7 +5,7 @@ import warnings
 
 import typer
 
-from . import bench, generate, machine, models, plot, tables, train
+from . import bench, finetune, generate, machine, models, plot, tables, train
 from .output import printable
 
 app = typer.Typer(
@@ -16,6 +16,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(train.train)
+app.command()(finetune.finetune)
 app.command()(generate.generate)
 app.command("eval")(models.evaluate)
 app.command()(models.export)

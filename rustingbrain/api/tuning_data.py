@@ -1,0 +1,157 @@
+"""A fine-tuning run's batches, from examples or from plain text."""
+
+import hashlib
+import math
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ..backends.operands import IGNORED
+from ..checks import number
+from ..data.batches import Batches, prefetched, sample_windows
+from ..data.examples import Example, ExampleReader, Examples, Record, records_in, split_examples
+from ..data.packing import PackedBatches
+from ..data.sources import find_files, format_of, suffix
+from ..data.text import json_lines
+from ..data.tokenizer import Tokenizer
+from ..models.config import LmConfig
+from ..training.loop import TrainingData
+from ..training.settings import RunSettings, TextSettings
+from .fitting import read_corpus
+from .run import Run
+from .schema import pick
+
+TEXT_SEQ_LEN, LONGEST_EXAMPLE = 512, 2048
+"""What seq_len is by default, where the model allows it."""
+BYTES_SAMPLE = 256
+"""The examples on whose answers the bytes in a token are counted."""
+
+
+@dataclass(frozen=True)
+class TuningData:
+    tokenizer: Tokenizer
+    data: TrainingData
+    shape: tuple[int, int]
+    """Of a step."""
+    steps: Callable[[int], int]
+    """In so many epochs."""
+    counts: dict[str, int] = field(default_factory=dict)
+
+
+@contextmanager
+def tuning_data(
+    run: Run, records: Sequence[Any] | None, tokenizer: Tokenizer, config: LmConfig, progress: bool
+) -> Iterator[TuningData]:
+    """From `records`, or else from the files in the run's settings."""
+    text, how = pick(TextSettings, run.settings), pick(RunSettings, run.settings)
+    if records is not None:
+        yield _from_examples(run, ((f"data[{i}]", record) for i, record in enumerate(records)), tokenizer, config)
+        return
+    with warnings.catch_warnings(record=True) as left_out:  # text is listed again, which warns for itself
+        files = find_files(run.settings["data"], text.encoding, [*filter(None, [run.out]), *map(Path, text.val or ())])
+    if tables := [file for file in files if suffix(file) in (".csv", ".tsv", ".xlsx")]:
+        raise ValueError(
+            f'{tables[0]} is a table. Write its rows as JSONL, one {{"prompt": ..., "completion": ...}} a line.'
+        )
+    examples = [] if text.text_field else [file for file in files if _holds_examples(file, text.encoding)]
+    if others := examples and [file for file in files if file not in examples and file.stat().st_size]:
+        raise ValueError(f"{examples[0]} holds examples and {others[0]} plain text; a run takes one kind or the other.")
+    if examples:
+        for warning in left_out:
+            warnings.warn(warning.message, stacklevel=1)
+        yield _from_examples(run, records_in(files, text.encoding), tokenizer, config)
+        return
+
+    corpus = read_corpus(
+        replace(run, settings=run.settings | {"text": run.settings["data"]}), tokenizer, config.vocab_size, progress
+    )
+    n_tokens = len(corpus.training)
+    seq_len = how.seq_len or max(1, min(TEXT_SEQ_LEN, config.max_seq_len, n_tokens - 1))
+    validation = partial(sample_windows, corpus.validation, seq_len) if len(corpus.validation) > 1 else None
+    description = (
+        f"{n_tokens:,} tokens of plain text to train on and {len(corpus.validation):,} held out; "
+        f"{how.batch_size} x {seq_len} tokens a step"
+    )
+    with prefetched(Batches(corpus.training, how.batch_size, seq_len, [run.settings["seed"], 0])) as batch:
+        data = TrainingData(batch, validation, corpus.fingerprint, corpus.bytes_per_token, description)
+        per_epoch = n_tokens / (how.batch_size * seq_len)
+        yield TuningData(tokenizer, data, (how.batch_size, seq_len), lambda epochs: math.ceil(epochs * per_epoch))
+
+
+def _holds_examples(file: Path, encoding: str) -> bool:
+    """Whether its first line is one, whatever the file is called. If not, it is text."""
+    if format_of(file) == "parquet":
+        return False
+    named_json = format_of(file) == "jsonl"
+    try:
+        with closing(json_lines(file, encoding)) as lines:  # type: ignore[type-var]
+            first = next(lines, (0, None))[1]
+    except ValueError:
+        if named_json:
+            raise
+        return False
+    if isinstance(first, dict) and ("messages" in first or "completion" in first):
+        return True
+    return named_json and first is not None and not (isinstance(first, dict) and "text" in first)
+
+
+def _from_examples(run: Run, records: Iterator[Record], tokenizer: Tokenizer, config: LmConfig) -> TuningData:
+    text, how = pick(TextSettings, run.settings), pick(RunSettings, run.settings)
+    fraction = number("val_fraction", text.val_fraction, zero=True, below=1)
+    reader = ExampleReader(tokenizer, how.seq_len or min(LONGEST_EXAMPLE, config.max_seq_len))
+    read = [_checked(reader.read(records), "data", reader.seq_len, config)]
+    if text.val:
+        held = records_in(find_files(text.val, text.encoding), text.encoding)
+        read.append(_checked(reader.read(held), "validation data", reader.seq_len, config))
+    training, validation = (read[0].kept, read[1].kept) if text.val else split_examples(read[0].kept, fraction)
+
+    packed = partial(
+        PackedBatches, batch_size=how.batch_size, max_seq_len=config.max_seq_len, window=config.sliding_window
+    )
+    batches = packed(training, seed=run.settings["seed"], n_shares=run.settings["n_shares"])
+    n_tokens, n_targets = sum(len(x.inputs) for x in training), sum(len(_answers(x)) for x in training)
+    description = (
+        f"{len(training):,} examples to train on and {len(validation):,} held out; {n_targets:,} of their "
+        f"{n_tokens:,} tokens are answers; about {len(training) / batches.steps(1):.0f} examples a step, "
+        f"packed into {batches.n_rows} x {batches.seq_len} tokens"
+    )
+    fingerprint = hashlib.sha256(b"|".join(b"".join(x.digest for x in side) for side in (training, validation)))
+    answers = [_answers(x) for x in (validation or training)[:BYTES_SAMPLE]]
+    bytes_per_token = sum(len(reader.tokenizer.decode(ids).encode()) for ids in answers) / sum(map(len, answers))
+    sample = packed(validation, seed=0).sample if validation else None
+    counts = {
+        "examples": len(training),
+        "held_out": len(validation),
+        "truncated": sum(len(examples.cut) for examples in read),
+        "dropped": sum(len(examples.dropped) for examples in read),
+    }
+    data = TrainingData(batches, sample, fingerprint.hexdigest(), bytes_per_token, description)
+    return TuningData(reader.tokenizer, data, (batches.n_rows, batches.seq_len), batches.steps, counts)
+
+
+def _answers(example: Example) -> Any:
+    return example.targets[example.targets != IGNORED]
+
+
+def _checked(examples: Examples, what: str, seq_len: int, config: LmConfig) -> Examples:
+    n_long, n_all = len(examples.cut) + len(examples.dropped), len(examples.kept) + len(examples.dropped)
+    if not n_all:
+        raise ValueError(f"The {what} has no examples.")
+    cure = f"The longest has {examples.longest:,}"
+    if examples.longest <= config.max_seq_len:
+        cure += f", and --seq-len {examples.longest} (seq_len= in Python) would keep all of them whole."
+    else:
+        cure += f", and the model's max_seq_len is {config.max_seq_len:,}."
+    if not examples.kept:
+        raise ValueError(f"No example in the {what} reaches an answer within {seq_len:,} tokens. {cure}")
+    if n_long:
+        fates = {"cut short": examples.cut, "left out, having no answer within that": examples.dropped}
+        told = " and ".join(f"{len(places):,} {fate} (first: {places[0]})" for fate, places in fates.items() if places)
+        warnings.warn(
+            f"{n_long:,} of {n_all:,} examples are longer than {seq_len:,} tokens: {told}. {cure}", stacklevel=1
+        )
+    return examples
