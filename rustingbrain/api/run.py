@@ -35,7 +35,11 @@ class Run:
         """
         if self.checkpoint:
             for name, value in given.items():
-                if name not in (*BUDGETS, *PLACES, *MACHINE) and run_format.plain(value) != self.settings.get(name):
+                same = run_format.plain(value) in (
+                    self.settings.get(name),
+                    self.given.get(name, self.settings.get(name)),
+                )
+                if not same and name not in (*BUDGETS, *PLACES, *MACHINE):
                     raise ValueError(
                         f"--{name.replace('_', '-')} is {run_format.plain(value)}, but the run in {self.out} has "
                         f"{self.settings.get(name)}. Leave it out to resume, or start a new run in another --out."

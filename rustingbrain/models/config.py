@@ -1,5 +1,6 @@
 """What defines a language model's shape."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated
 
@@ -100,6 +101,8 @@ class LmConfig:
         checked["n_experts"] = whole_number("n_experts", self.n_experts, least=0, most=MOST_EXPERTS)
         checked["dropout"] = number("dropout", self.dropout, zero=True, below=1)
         if self.moe_layers is not None:
+            if not isinstance(self.moe_layers, Iterable):
+                raise ValueError(f"moe_layers must be a list of layers, not {self.moe_layers!r}.")
             checked["moe_layers"] = tuple(sorted({whole_number("moe_layers", n, least=0) for n in self.moe_layers}))
         for name in ("tie_embeddings", "qkv_bias", "qk_norm", "renormalise_gates"):
             if getattr(self, name) not in (True, False, None):

@@ -17,6 +17,7 @@ DEFAULT_STEPS = 2000
 BUDGETS = ("steps", "tokens", "minutes")
 OPTIMIZERS = {"adamw": "AdamW", "muon": "Muon", "adam": "Adam", "sgd": "SGD"}
 SCHEDULES = ("cosine", "wsd")
+MOST_STEP_TOKENS = 1 << 26
 LONGEST_DEFAULT = 2048
 """Published models take sequences of up to 131,072 tokens, which nobody trains on unasked."""
 
@@ -54,6 +55,7 @@ class RunSettings:
 
         for name in ("batch_size", "keep", *given("steps", "tokens", "seq_len", "micro_batch_size", "save_every")):
             whole_number(name, getattr(self, name))
+        whole_number("batch_size", self.batch_size, most=MOST_STEP_TOKENS // (self.seq_len or 1))
         for name in given("warmup", "recompute"):
             whole_number(name, getattr(self, name), least=0)
         for name in ("save_minutes", *given("minutes", "clip_norm")):
@@ -100,6 +102,12 @@ class TextSettings:
     val_fraction: Annotated[float, "The share of the text to hold out; 0.05 by default."] = 0.05
     text_field: Annotated[str | None, "Where the text is, in JSONL and Parquet."] = None
     encoding: Annotated[str, "Of the text files; utf-8 by default."] = "utf-8"
+
+    def __post_init__(self) -> None:
+        number("val_fraction", self.val_fraction, zero=True, below=1)
+        for name, value in {"encoding": self.encoding, "text_field": self.text_field or ""}.items():
+            if not isinstance(value, str):
+                raise ValueError(f"{name} must be a name, not {value!r}.")
 
 
 @dataclass(frozen=True)
