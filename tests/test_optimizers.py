@@ -215,6 +215,21 @@ def test_each_process_keeps_about_its_share_of_the_moments(optimizer):
     assert whole / 7 <= share < 1.1 * whole / 7
 
 
+@pytest.mark.parametrize(
+    ("settings", "wanted"),
+    [
+        (dict(preset="small"), ("muon", "wsd", 0.035 / 384**0.5)),
+        (dict(preset="small", batch_size=2), ("adamw", "cosine", 0.3 / 384)),
+        (dict(preset="moe"), ("adamw", "cosine", 0.3 / 384)),
+        (dict(preset="moe", optimizer="muon", schedule="cosine", lr=0.01), ("muon", "cosine", 0.01)),
+    ],
+    ids=str,
+)
+def test_muon_is_the_default_where_the_batch_pays_for_it(settings, wanted):
+    chosen = rb.plan(backend="cpu", **settings)["settings"]
+    assert (chosen["optimizer"], chosen["schedule"], chosen["lr"]) == pytest.approx(wanted)
+
+
 def test_bad_settings_are_refused():
     with pytest.raises(ValueError, match="momentum must be a number of at least 0 and below 1"):
         rb.Muon(momentum=1)

@@ -1,12 +1,14 @@
 """Several processes. What they run is in parallel_runs.py."""
 
 import importlib.util
+import json
 import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import rustingbrain as rb
@@ -19,8 +21,8 @@ MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.wh
 needs_mpi = pytest.mark.skipif(not (MPIEXEC and importlib.util.find_spec("mpi4py")), reason="MPI is not installed")
 
 
-def launch(n, *arguments):
-    command = [MPIEXEC, "-n", str(n), sys.executable, "-m", "tests.parallel_runs", *arguments]
+def launch(n, *arguments, module="tests.parallel_runs"):
+    command = [MPIEXEC, "-n", str(n), sys.executable, "-m", module, *map(str, arguments)]
     environment = os.environ | {"MPIEXEC_TIMEOUT": "290"}  # it takes its processes with it, which a kill would not
     return subprocess.run(
         command, capture_output=True, text=True, cwd=Path(__file__).parents[1], env=environment, timeout=300
@@ -32,6 +34,20 @@ def launch(n, *arguments):
 def test_processes_match_one(n):
     done = launch(n, "on_the_cpu")
     assert (done.returncode, done.stdout) == (0, f"{n} processes agree\n"), done.stderr
+
+
+@needs_mpi
+def test_a_run_moves_from_one_process_to_two_and_back(corpus, tmp_path):
+    settings = dict(tokenizer="char", n_layers=1, seq_len=32, batch_size=5, optimizer="muon", precision="float32")
+    for out in (tmp_path / "alone", tmp_path / "moved"):
+        rb.train(corpus, out, steps=3, backend="cpu", progress=False, **settings)
+        if out.name == "alone":
+            rb.train(out=out, resume=True, steps=6, progress=False)
+        else:
+            done = launch(2, "train", "--out", out, "--resume", "--steps", 6, "--json", module="rustingbrain")
+            assert done.returncode == 0 and json.loads(done.stdout) and done.stderr.count("2 processes") == 1, done
+    alone, moved = (rb.train(out=tmp_path / name, resume=True, steps=9, progress=False) for name in ("alone", "moved"))
+    np.testing.assert_allclose(moved.history.losses, alone.history.losses, rtol=1e-5)
 
 
 @needs_mpi

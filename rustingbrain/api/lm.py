@@ -55,7 +55,8 @@ class TransformerLm(Adapting, Evaluating, Generating):
         tokenizer = self.tokenizer or tokenizer or ("bpe" if self.config.vocab_size >= N_BYTES else "char")
 
         def completed(given: Settings) -> Settings:
-            groups = schema.pick(RunSettings, given).completed(self.config), schema.pick(TextSettings, given)
+            how = schema.pick(RunSettings, {"optimizer": None} | given)
+            groups = how.completed(self.config), schema.pick(TextSettings, given)
             return given | schema.values(*groups) | {"first_step": self.steps_fitted}
 
         with open_run(out, resume, overwrite) as run:

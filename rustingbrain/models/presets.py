@@ -10,8 +10,8 @@ from .config import LmConfig
 class Preset:
     config: LmConfig
     batch_size: int
-    optimizer: str = "adamw"
-    schedule: str = "cosine"
+    optimizer: str | None = None
+    """None is whichever reaches a loss sooner at the run's batch size."""
 
 
 def _shape(vocab_size: int, d_model: int, n_layers: int, heads: tuple[int, int], d_ff: int, seq_len: int) -> LmConfig:

@@ -19,7 +19,8 @@ Batch = tuple[Any, np.ndarray]
 Line = dict[str, Any]
 """What was measured at one step."""
 
-WARMUP_SHARE, MOST_WARMUP = 0.15, 1000
+WARMUP_SHARE, MUON_WARMUP_SHARE, MOST_WARMUP = 0.15, 0.02, 1000
+DECAY_SHARE = 0.6
 N_VALIDATIONS = 10
 REPORT_SECONDS = 0.25
 """A report reads from the device, which makes a GPU wait for the host."""
@@ -89,8 +90,11 @@ def share_spent(settings: RunSettings, step: int, seconds: float) -> float:
 def _rate_share(settings: RunSettings, step: int, history: History) -> float:
     """Warm up, and decay to zero at the end, which under a time limit is forecast from the pace so far."""
     steps = round(step / history.spent if history.spent else min(settings.most_steps, sys.maxsize))
-    warmup = min(math.ceil(steps * WARMUP_SHARE), MOST_WARMUP) if settings.warmup is None else settings.warmup
-    share = (WarmupStableDecay if settings.schedule == "wsd" else WarmupCosine)(steps, warmup)(step)
+    warmup = settings.warmup
+    if warmup is None:
+        warmup = min(math.ceil(steps * (MUON_WARMUP_SHARE if settings.uses_muon else WARMUP_SHARE)), MOST_WARMUP)
+    wsd = settings.schedule == "wsd"
+    share = (WarmupStableDecay(steps, warmup, decay=DECAY_SHARE) if wsd else WarmupCosine(steps, warmup))(step)
     return min(share, history.rate_share + 1 / max(warmup, 1))  # a run that was given more budget warms up again
 
 

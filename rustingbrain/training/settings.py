@@ -5,6 +5,7 @@ The command line builds its help from this module, which therefore imports nothi
 
 import math
 from dataclasses import dataclass, fields, is_dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any
 
 from ..checks import known_names, number, one_of, whole_number
@@ -20,11 +21,23 @@ SCHEDULES = ("cosine", "wsd")
 MOST_STEP_TOKENS = 1 << 26
 LONGEST_DEFAULT = 2048
 """Published models take sequences of up to 131,072 tokens, which nobody trains on unasked."""
+MOST_MUON_COST = 0.6
+"""Muon needs a half to two thirds of AdamW's steps, so it pays while its products are under this share of the rest."""
 
 
-def default_learning_rate(d_model: int) -> float:
-    """Under Adam a layer's output moves in proportion to its width."""
-    return min(0.3 / d_model, 5e-3)
+def default_learning_rate(d_model: int, muon: bool = False) -> float:
+    """Under Adam a layer's output moves in proportion to its width, and under Muon to the root of that."""
+    return min(0.035 / math.sqrt(d_model) if muon else 0.3 / d_model, 5e-3)
+
+
+def faster_optimizer(config: "LmConfig", tokens_per_step: int) -> str:
+    """Muon costs the same in every step, about 17 * d_model FLOP for each of its weights, however small the batch."""
+    from ..models.transformer import Layers
+
+    layers = Layers(config)
+    hidden = sum(p.size for p in layers.parameters().values() if p.is_matrix and p.hidden)
+    cost = 17 * config.d_model * hidden / (6 * layers.n_active_parameters * tokens_per_step)
+    return "muon" if cost < MOST_MUON_COST else "adamw"
 
 
 @dataclass(frozen=True)
@@ -36,13 +49,15 @@ class RunSettings:
     minutes: Annotated[float | None, "Train for this long."] = None
     batch_size: Annotated[int, "Sequences a step, over all processes."] = 8
     seq_len: Annotated[int | None, "Tokens a sequence."] = None
-    optimizer: Annotated[Any, "adamw or muon."] = "adamw"
+    optimizer: Annotated[Any, "adamw or muon; train takes Muon unless the batch is too small to pay for it."] = "adamw"
     lr: Annotated[float | None, "The peak learning rate; by default it follows the model's width."] = None
     weight_decay: Annotated[float | None, "Of matrices; 0.1 by default."] = None
     clip_norm: Annotated[float | None, "The gradient's largest norm; 1 by default."] = 1.0
     moments: Annotated[str, "float32, or bfloat16 to halve the optimiser's memory."] = "float32"
-    schedule: Annotated[str, "cosine, or wsd: warm up, stay, and decay over the last fifth."] = "cosine"
-    warmup: Annotated[int | None, "Steps of warm-up; by default 15% of the run, at most 1000."] = None
+    schedule: Annotated[str | None, "cosine (AdamW's default), or wsd (Muon's): stay, and fall over the last 60%."] = (
+        None
+    )
+    warmup: Annotated[int | None, "Steps of warm-up; by default 15% of the run, 2% with Muon, at most 1000."] = None
     micro_batch_size: Annotated[int | None, "Sequences at a time; by default the memory plan decides."] = None
     recompute: Annotated[int | None, "Blocks to run again in the backward; by default the memory plan decides."] = None
     save_every: Annotated[int | None, "Steps between checkpoints, in place of --save-minutes."] = None
@@ -61,16 +76,27 @@ class RunSettings:
         for name in ("save_minutes", *given("minutes", "clip_norm")):
             number(name, getattr(self, name))
         one_of("moments", self.moments, ("float32", "bfloat16"))
-        one_of("schedule", self.schedule, SCHEDULES)
+        for name in given("schedule"):
+            one_of(name, self.schedule, SCHEDULES)
         self.make_optimizer()
 
     def completed(self, config: "LmConfig") -> "RunSettings":
-        """With the defaults that depend on the model."""
+        """With the defaults that depend on the model. An optimizer of None becomes the faster one."""
         if (self.seq_len or 0) > config.max_seq_len:
             raise ValueError(f"seq_len ({self.seq_len}) is past the model's max_seq_len ({config.max_seq_len}).")
         steps = self.steps if self.steps or self.tokens or self.minutes else DEFAULT_STEPS
-        lr = default_learning_rate(config.d_model) if self.lr is None and isinstance(self.optimizer, str) else self.lr
-        return replace(self, steps=steps, lr=lr, seq_len=self.seq_len or min(config.max_seq_len, LONGEST_DEFAULT))
+        seq_len = self.seq_len or min(config.max_seq_len, LONGEST_DEFAULT)
+        optimizer = faster_optimizer(config, self.batch_size * seq_len) if self.optimizer is None else self.optimizer
+        chosen = replace(self, steps=steps, seq_len=seq_len, optimizer=optimizer)
+        if self.lr is None and isinstance(optimizer, str):
+            chosen = replace(chosen, lr=default_learning_rate(config.d_model, chosen.uses_muon))
+        return replace(chosen, schedule=self.schedule or ("wsd" if chosen.uses_muon else "cosine"))
+
+    @cached_property
+    def uses_muon(self) -> bool:
+        from .optimizers import Muon
+
+        return isinstance(self.make_optimizer(), Muon)
 
     @property
     def most_steps(self) -> float:
@@ -83,7 +109,7 @@ class RunSettings:
         from . import optimizers
 
         own = {name: getattr(self, name) for name in ("lr", "weight_decay") if getattr(self, name) is not None}
-        chosen: Any = self.optimizer
+        chosen: Any = "adamw" if self.optimizer is None else self.optimizer
         if isinstance(chosen, optimizers.Optimizer):
             return replace(chosen, **own) if own and is_dataclass(chosen) else chosen
         arguments = dict(chosen) if isinstance(chosen, dict) else {"name": chosen}
