@@ -244,13 +244,14 @@ def test_a_corpus_gets_the_ids_that_the_library_gives_the_whole_text(kind, tmp_p
 
 
 @pytest.mark.parametrize("unit", ["word ", "中文\uff0c", "a", " "])
-def test_text_without_line_breaks_or_spaces_is_cut_the_same_however_it_arrives(unit, story):
+def test_text_without_line_breaks_or_spaces_is_cut_the_same_however_it_arrives(unit, story, tmp_path):
     content = unit * (70_000 // len(unit))
     found = list(pieces([content]))
     assert found == list(pieces(content[start : start + 999] for start in range(0, len(content), 999)))
     assert max(len(piece.text) for piece in found) <= 1 << 15
     tokenizer = Tokenizer.bpe([story, unit * 9], 300)
     assert tokenizer.decode(tokenizer.encode(content)) == content
+    assert sides(read(put(tmp_path, {"a.txt": content + "."}), tokenizer))[0] == [content + "."]
 
 
 def test_memory_does_not_grow_with_a_file_that_is_one_line(tmp_path, capsys, monkeypatch):

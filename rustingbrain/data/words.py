@@ -27,6 +27,7 @@ _RULES = (  # a word may start at a byte, given (the byte before, that byte, the
 )
 _KEY_MASKS = np.array([[(1 << 8 * min(max(n - skip, 0), 8)) - 1 for n in range(17)] for skip in (0, 8)], np.uint64)
 _MOST_BYTES, _ENTRY_BYTES = 200 << 20, 160
+_LONG_WORD = 1024
 
 
 class _Cutter:
@@ -112,6 +113,8 @@ class PieceEncoder:
         texts = [piece.text.encode() for piece in batch]
         data, piece_bounds = b"".join(texts), np.cumsum([0, *map(len, texts)])
         bounds = self._cutter.bounds(data, piece_bounds)
+        if len(data) > _LONG_WORD * len(bounds):  # such words do not come again
+            return self._packed(self._encoder.encode_each([piece.text for piece in batch]))
         stand_in = _representatives(data, bounds)
         chosen = np.flatnonzero(stand_in == np.arange(len(stand_in)))
         encoded = self._ids(
