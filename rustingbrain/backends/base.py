@@ -95,8 +95,8 @@ class Backend(ABC):
 
     def quantized(self, host: np.ndarray, dtype: DType) -> Int8Weight:
         """A matrix or stack in 8 bits, for forward products in `dtype`. Every backend gives it the same values."""
-        codes, scales = quantize(host)
-        return Int8Weight(self.borrow(codes), self.borrow(scales), host.shape, dtype)
+        codes, scales = quantize(self.xp, self.borrow(host))
+        return Int8Weight(codes, scales, host.shape, dtype)
 
     def active(self) -> AbstractContextManager[Any]:
         """Kernels and `xp` code run inside this, which selects the device. It nests."""

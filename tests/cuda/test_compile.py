@@ -5,6 +5,7 @@ The variants are not listed by hand: workloads run on a simulated card that exec
 
 import re
 import subprocess
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -14,10 +15,11 @@ import pytest
 triton = pytest.importorskip("triton")
 pytest.importorskip("cupy")
 
-from rustingbrain.backends.cuda import compiler, device, flash, tuned
-from rustingbrain.backends.operands import BFLOAT16, FLOAT32, Heads
+from rustingbrain.backends.cuda import compiler, device, flash, int8, tuned
+from rustingbrain.backends.operands import BFLOAT16, FLOAT32, Heads, Sampling
 from rustingbrain.diagnostics.cases import CASES
 from rustingbrain.diagnostics.parity import results
+from rustingbrain.inference.decoder import Decoder
 from rustingbrain.models.config import LmConfig
 from rustingbrain.models.transformer import Transformer
 from rustingbrain.training.optimizers import SGD, AdamW, Muon
@@ -30,6 +32,7 @@ from .simulated.gpu import CARDS, INDEX, Gpu
 ARCHITECTURES = [80, 86, 89, 90, 120]
 DENSE = LmConfig(50257, 768, 1, 12, 4, 1408, qkv_bias=True, dropout=0.1)
 MOE = LmConfig(256, 768, 1, 12, 4, n_experts=16, expert_d_ff=704)
+SMALL_MOE = LmConfig(16384, 576, 1, 9, 3, n_experts=4, expert_d_ff=704, qk_norm=True, max_seq_len=512)
 
 
 def train(backend, dtype, config, optimizer=None, moments="float32"):
@@ -50,6 +53,13 @@ def attend(backend, dtype, heads, packed=False):
     backend.cached_attention(qkv[:1], positions[:1], cache, heads)
 
 
+def generate(backend, dtype, config, quantize, sampling):
+    model = Transformer(config, backend, dtype.name, weights=lambda _, shape: np.zeros(shape, dtype), quantize=quantize)
+    decoder = Decoder(model, [[0] * 100], 512, sampling, np.arange(config.vocab_size))
+    with suppress(ValueError):  # nothing runs, so the token that it reads back is whatever its memory held
+        decoder.step([0], [99], [0.5])
+
+
 def check(backend, dtype):
     """What `rustingbrain check` launches, with its sizes of 1 and its primes."""
     for case in CASES:
@@ -63,6 +73,8 @@ WORKLOADS = {
     "moe": partial(train, config=MOE, optimizer=SGD(momentum=0.9)),
     "muon": partial(train, config=DENSE, optimizer=Muon(), moments="bfloat16"),
     "moe top 1": partial(train, config=replace(MOE, experts_per_token=1), optimizer=SGD()),
+    "generation": partial(generate, config=SMALL_MOE, quantize=None, sampling=Sampling(temperature=0)),
+    "generation int8": partial(generate, config=SMALL_MOE, quantize="int8", sampling=Sampling(top_k=40, top_p=0.9)),
     **{f"head {size}": partial(attend, heads=Heads(12, 4, size)) for size in (16, 32, 48, 64, 128, 256)},
     **{f"head {size} window": partial(attend, heads=Heads(8, 8, size, 200)) for size in (64, 128)},
     **{f"head {size} packed": partial(attend, heads=Heads(12, 4, size), packed=True) for size in (64, 128)},
@@ -114,7 +126,11 @@ def inspect(variant, widths, capability, tmp_path, aligned):
             assert re.search(r"ld\.global\S*\.v[248]", ptx), f"no vector loads: {where}"
     elif variant.types[0].startswith("*bf16"):
         assert "mma" in ptx, f"no tensor cores: {where}"
-        if capability == 90 and constants.get("DIM", 64) in (64, 128) and variant.kernel is not flash.cached:
+        if (
+            capability == 90
+            and constants.get("DIM", 64) in (64, 128)
+            and variant.kernel not in (flash.cached, int8.few_rows)
+        ):
             assert "wgmma.mma_async" in ptx and "mma.sync" not in ptx, f"no wgmma: {where}"
             assert "cp.async.cg" in ptx and re.search(r"cp\.async\.wait_group\s+[1-9]", ptx), f"no pipeline: {where}"
             assert not spilled, where

@@ -8,13 +8,15 @@ from typing import Any
 
 from ..operands import FLOAT32, Array, Heads
 from .base import CpuBase, task_rows
+from .dots import COLUMNS, dot_tile
 from .jit import helper
 from .launch import kernel
 from .loss import exponentials
+from .memory import LINE
 from .simd import at, load, prefetch, splat, store, sum_lanes
 from .target import LANES
 
-RUN = 32
+RUN = 64
 """Positions in a run. Runs start at multiples of it, so no sum depends on the batch, the capacity or the threads."""
 TASKS_PER_THREAD = 4
 
@@ -51,47 +53,44 @@ def _seen(position: int, window: int) -> tuple[int, int]:
 
 
 @helper
-def _attend_run(q: Any, entries: Array, shape: Shape, scores: Array, out: Array) -> None:
+def _mix(entries: Array, column: int, n: int, weights: Any) -> Any:
+    """weights @ entries[:, column : column + n], for at most a vector of columns. Four sums are under way at a time."""
+    a = b = c = d = splat(0)
+    fours = len(entries) // 4 * 4 if n >= LANES else 0
+    for i in range(0, fours, 4):
+        a += load(at(entries, i, column), 0, LANES) * weights[i]
+        b += load(at(entries, i + 1, column), 0, LANES) * weights[i + 1]
+        c += load(at(entries, i + 2, column), 0, LANES) * weights[i + 2]
+        d += load(at(entries, i + 3, column), 0, LANES) * weights[i + 3]
+    for i in range(fours, len(entries)):
+        a += load(at(entries, i, column), 0, n) * weights[i]
+    return a + b + (c + d)
+
+
+@helper
+def _attend_run(qkv: Array, sequence: int, entries: Array, shape: Shape, scores: Array, out: Array) -> None:
     """out [heads, head_dim + 1] = attention over these entries alone, and then its logsumexp.
 
-    Keys go four at a time, so that four sums are under way. The last entry stands in for those past the end.
+    Meanwhile it fetches the next run, a few lines at a time.
     """
     (n_heads, group, n, _), (count, width) = shape, entries.shape
-    last, scale, line = count - 1, n**-0.5, 64 // entries.itemsize
-    for i in range(0, count, 4):
-        for j in range(0, 4 * width, line):
-            prefetch(at(entries, i + 8, j))
-        i1, i2, i3 = min(i + 1, last), min(i + 2, last), min(i + 3, last)
-        for kv_head in range(n_heads // group):
-            column = kv_head * n
-            k0, k1, k2, k3 = (
-                at(entries, i, column),
-                at(entries, i1, column),
-                at(entries, i2, column),
-                at(entries, i3, column),
-            )
-            for head in range(kv_head * group, (kv_head + 1) * group):
-                a = b = c = d = splat(0)
-                for j in range(0, n, LANES):
-                    x = load(q, head * n + j, head * n + n)
-                    a, b = a + x * load(k0, j, n), b + x * load(k1, j, n)
-                    c, d = c + x * load(k2, j, n), d + x * load(k3, j, n)
-                row = at(scores, head, i)
-                row[0], row[1] = sum_lanes(a) * scale, sum_lanes(b) * scale
-                row[2], row[3] = sum_lanes(c) * scale, sum_lanes(d) * scale
+    lines, line = COLUMNS * width * entries.itemsize // (LINE * n_heads) + 1, LINE // entries.itemsize
+    scale, fetched = 1 / math.sqrt(n), 0
     for head in range(n_heads):
-        weights, column = at(scores, head), width // 2 + head // group * n
+        q, weights, column = at(qkv, sequence, head * n), at(scores, head), head // group * n
+        for i in range(0, count, COLUMNS):
+            for _ in range(lines):
+                prefetch(at(entries, count, fetched))
+                fetched += line
+            dot_tile((q,), (at(entries, i, column), width, weights, count - i), n, None, at(scores, head, i))
+    for head in range(n_heads):
+        weights = at(scores, head)
+        for j in range(0, count, LANES):
+            store(weights, j, RUN, load(weights, j, RUN) * scale)
         total, out[head, n] = exponentials(weights, count, weights)
         for j in range(0, n, LANES):
-            a = b = c = d = splat(0)
-            for i in range(0, count - 3, 4):
-                a += load(at(entries, i, column), j, n) * weights[i]
-                b += load(at(entries, i + 1, column), j, n) * weights[i + 1]
-                c += load(at(entries, i + 2, column), j, n) * weights[i + 2]
-                d += load(at(entries, i + 3, column), j, n) * weights[i + 3]
-            for i in range(count - count % 4, count):
-                a += load(at(entries, i, column), j, n) * weights[i]
-            store(at(out, head), j, n, (a + b + (c + d)) * (1 / total))
+            mixed = _mix(entries, width // 2 + head // group * n + j, n - j, weights)
+            store(at(out, head), j, n, mixed * (1 / total))
 
 
 @kernel
@@ -113,7 +112,7 @@ def _attend(
     for run in range(part * n_runs // parts, (part + 1) * n_runs // parts):
         low = (first // RUN + run) * RUN
         entries = cache[sequence][max(low, first) : min(low + RUN, stop)]
-        _attend_run(at(qkv, sequence), entries, shape, scores[thread], runs[sequence, run])
+        _attend_run(qkv, sequence, entries, shape, scores[thread], runs[sequence, run])
 
 
 @kernel

@@ -22,6 +22,14 @@ class Decoding(CpuBase):
         replaced = not type(self).__module__.startswith(__package__) or any(map(callable, vars(self).values()))
         return Replay(step, only_kernels and not replaced)
 
+    def asarray(self, host: Any, dtype: Any = None) -> Array:
+        """Large arrays start on a cache line, so that no load from weights as they lie straddles two."""
+        if not isinstance(host, np.ndarray) or host.nbytes < memory.SMALL:
+            return super().asarray(host, dtype)
+        array = memory.zeros(host.shape, dtype or host.dtype)
+        array[...] = host
+        return array
+
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
         if not state.recording:
             return memory.empty(shape, dtype)

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..operands import FLOAT32, Array, DType, Int8Weight, Weight
 from . import int8
-from .base import CpuBase, or_nothing, task_rows
+from .base import or_nothing, task_rows
 from .dots import dots
 from .launch import kernel
 from .product import add_weight_gradient, product
@@ -59,7 +59,7 @@ def _suits_blas(x: Array, weight: Weight) -> bool:
     return x.itemsize == 4 and type(weight) is Weight and len(x) * weight.value.size <= BLAS_PRODUCTS
 
 
-class DenseKernels(CpuBase):
+class DenseKernels(int8.Int8Kernels):
     def dense(self, x: Array, weight: Weight, bias: Array | None = None, wide: bool = False) -> Array:
         if _suits_blas(x, weight) and not state.decoding:
             return super().dense(x, weight, bias, wide)

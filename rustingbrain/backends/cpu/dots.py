@@ -4,6 +4,7 @@ Lanes run along the depth, so nothing is packed. Each result is summed in one or
 so a sequence decodes to the same bits in any batch.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -17,7 +18,7 @@ from .launch import kernel
 from .memory import LINE
 from .packing import NO_ROWS, count_blocks, find_block
 from .simd import FLOATS, FUSE, HALVES, I64, WORDS, at, load, store
-from .target import LANES, NATIVE_BFLOAT16, TILE_VECTORS
+from .target import LANES, TILE_VECTORS
 from .tile import multiply_add
 
 COLUMNS = 4
@@ -28,8 +29,8 @@ BLOCK_ROWS = 32
 """Rows of x in a task."""
 TASK_BYTES, TASK_COLUMNS = 32 << 10, 256
 """About how much of the weights a task reads, and the most rows that it may take for that."""
-AHEAD = 4096
-"""Bytes by which a tile fetches ahead. It reads four places in turn, which the processor does not foresee."""
+AHEAD = 8192
+"""The fewest bytes by which a tile fetches ahead. The processor does not foresee its four reads in turn."""
 
 
 def _words(builder: Any, pointer: Any, kind: Any, count: Any) -> Any:
@@ -42,19 +43,15 @@ def _words(builder: Any, pointer: Any, kind: Any, count: Any) -> Any:
     return builder.bitcast(simd.shuffle(builder, low, high, list(range(2 * LANES))), WORDS)
 
 
-def _expanded(builder: Any, codes: Any, scale: Any, paired: bool) -> Any:
-    """The same register, from int8 codes."""
+def _expanded(builder: Any, codes: Any, paired: bool) -> Any:
+    """The same register, from int8 codes, which bfloat16 holds exactly."""
     low, high = (
-        builder.fmul(simd.widened(builder, simd.read(builder, builder.gep(codes, [I64(i)]), simd.BYTES)), scale)
-        for i in (0, LANES * paired)
+        simd.widened(builder, simd.read(builder, builder.gep(codes, [I64(i)]), simd.BYTES)) for i in (0, LANES * paired)
     )
     if not paired:
         return builder.bitcast(low, WORDS)
-    if NATIVE_BFLOAT16:
-        pairs = ir.VectorType(simd.BFloat(), 2 * LANES)
-        return builder.bitcast(simd.call(builder, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", pairs, high, low), WORDS)
-    halves = simd.narrowed(builder, low), simd.narrowed(builder, high)
-    return builder.bitcast(simd.shuffle(builder, *halves, list(range(2 * LANES))), WORDS)
+    low, high = (builder.bitcast(x, ir.VectorType(simd.I16, 2 * LANES)) for x in (low, high))
+    return builder.bitcast(simd.shuffle(builder, low, high, list(range(1, 4 * LANES, 2))), WORDS)
 
 
 def _totals(builder: Any, sums: list[Any]) -> Any:
@@ -68,11 +65,30 @@ def _totals(builder: Any, sums: list[Any]) -> Any:
     return simd.shuffle(builder, sums[0], sums[0], list(range(COLUMNS)))
 
 
+def _fetcher(builder: Any, first: Any, length: Any, turn: Any, n_xs: int, itemsize: int) -> Callable[[], None]:
+    """Emits the next fetch of later weights. The tiles that read the same rows share those, so they never pause."""
+    (before, n_all), size, least = (
+        cgutils.unpack_tuple(builder, turn),
+        builder.mul(length, I64(COLUMNS)),
+        I64(AHEAD // itemsize),
+    )
+    lead = builder.select(builder.icmp_signed("<", size, least), least, size)
+    ahead = cgutils.alloca_once_value(builder, builder.add(lead, builder.udiv(builder.mul(size, before), n_all)))
+    pace = builder.udiv(I64(LINE // itemsize * n_xs), n_all)
+
+    def fetch_line() -> None:
+        simd.fetch(builder, builder.gep(first, [builder.load(ahead)]), level=1)
+        builder.store(builder.add(builder.load(ahead), pace), ahead)
+
+    return fetch_line
+
+
 @intrinsic
-def _tile(_: Any, xs: Any, matrix: Any, depth: Any, out: Any) -> Any:
+def dot_tile(_: Any, xs: Any, matrix: Any, depth: Any, turn: Any, out: Any) -> Any:
     """out[i, :COLUMNS] = xs[i] @ the next COLUMNS rows of a matrix, transposed. out's rows have TASK_COLUMNS.
 
-    xs are pointers. matrix is (pointer, row length, pointer to its scales if it is int8, rows that exist).
+    xs are pointers. matrix is (pointer, row length, pointer to its scales if it is int8, rows that exist). turn is
+    (rows of x before these, rows in all), or None to fetch nothing ahead.
     """
     kind, quantized = simd.stored_as(xs[0]), matrix[0].dtype == types.int8
     paired, itemsize = kind == HALVES, matrix[0].dtype.bitwidth // 8
@@ -80,38 +96,46 @@ def _tile(_: Any, xs: Any, matrix: Any, depth: Any, out: Any) -> Any:
     stride = GROUP if quantized else width
 
     def codegen(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
-        xs, (first, length, scales, n_rows), depth = *(cgutils.unpack_tuple(builder, x) for x in args[:2]), args[2]
+        xs, (first, length, scales, n_rows) = (cgutils.unpack_tuple(builder, x) for x in args[:2])
         indices = [builder.select(builder.icmp_signed("<", I64(i), n_rows), I64(i), I64(0)) for i in range(COLUMNS)]
-        starts = [builder.mul(index, length) for index in indices]
-        sums = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in starts] for _ in xs]
+        starts, depth = [builder.mul(index, length) for index in indices], args[2]
+        sums = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in xs] for _ in starts]
 
         def step(k: Any, count: Any) -> None:
-            places = [builder.add(start, k) for start in starts]
-            if quantized:
-                factors = [builder.load(builder.gep(scales, [builder.udiv(place, I64(GROUP))])) for place in places]
-                pairs = zip(places, factors, strict=True)
-                ws = [_expanded(builder, builder.gep(first, [i]), simd.spread(builder, f), paired) for i, f in pairs]
-            else:
-                ws = [_words(builder, builder.gep(first, [place]), kind, count) for place in places]
-            for x, row_sums in zip(xs, sums, strict=True):
-                a = _words(builder, builder.gep(x, [k]), kind, count)
-                for total, w in zip(row_sums, ws, strict=True):
-                    builder.store(multiply_add(builder, builder.load(total), a, w, paired), total)
+            """One register of the depth or, in int8, one group, whose products are summed before they are scaled."""
+            ks = [builder.add(k, I64(i)) for i in range(0, stride, width)]
+            left = [count and builder.sub(depth, k) for k in ks]
+            pieces = [
+                [_words(builder, builder.gep(x, [k]), kind, n) for k, n in zip(ks, left, strict=True)] for x in xs
+            ]
+            for start, totals in zip(starts, sums, strict=True):
+                places = [builder.gep(first, [builder.add(start, k)]) for k in ks]
+                ws = [
+                    _expanded(builder, at, paired) if quantized else _words(builder, at, kind, count) for at in places
+                ]
+                for x, total in zip(pieces, totals, strict=True):
+                    value = FLOATS(None) if quantized else builder.load(total)
+                    for a, w in zip(x, ws, strict=True):
+                        value = multiply_add(builder, value, a, w, paired)
+                    if quantized:
+                        scale = builder.load(builder.gep(scales, [builder.udiv(builder.add(start, k), I64(GROUP))]))
+                        value = multiply_add(builder, builder.load(total), value, simd.spread(builder, scale), False)
+                    builder.store(value, total)
 
+        fetch_line = None if turn == types.none else _fetcher(builder, first, length, args[3], len(xs), itemsize)
         whole = builder.sub(depth, builder.urem(depth, I64(stride)))
         with cgutils.for_range_slice(builder, I64(0), whole, I64(stride)) as (k, _):
-            for ahead in range(AHEAD, AHEAD + COLUMNS * stride * itemsize, LINE):
-                place = builder.add(builder.mul(k, I64(COLUMNS)), I64(ahead // itemsize))
-                simd.fetch(builder, builder.gep(first, [place]), level=1)
-            for i in range(0, stride, width):
-                step(builder.add(k, I64(i)), None)
-        with cgutils.for_range_slice(builder, whole, depth, I64(width)) as (k, _):
-            step(k, builder.sub(depth, k))
-        for i, row_sums in enumerate(sums):
-            totals = _totals(builder, [builder.load(total) for total in row_sums])
-            simd.write(builder, builder.gep(args[3], [I64(i * TASK_COLUMNS)]), totals)
+            if fetch_line:
+                for _ in range(COLUMNS * stride * itemsize // LINE):
+                    fetch_line()
+            step(k, None)
+        with builder.if_then(builder.icmp_signed("<", whole, depth)):
+            step(whole, builder.sub(depth, whole))
+        for i in range(len(xs)):
+            totals = _totals(builder, [builder.load(column[i]) for column in sums])
+            simd.write(builder, builder.gep(args[4], [I64(i * TASK_COLUMNS)]), totals)
 
-    return types.void(xs, matrix, types.int64, out), codegen
+    return types.void(xs, matrix, types.int64, turn, out), codegen
 
 
 @kernel
@@ -140,11 +164,11 @@ def _dots(
         matrix = at(weights, index), weights.shape[1], at(scales, index), n - j
         fours = count - count % 4 if ROWS == 4 else 0
         for i in range(0, fours, 4):
-            _tile((row(i), row(i + 1), row(i + 2), row(i + 3)), matrix, depth, at(sums, thread, i, j))
+            dot_tile((row(i), row(i + 1), row(i + 2), row(i + 3)), matrix, depth, (i, count), at(sums, thread, i, j))
         for i in range(fours, count - 1, 2):
-            _tile((row(i), row(i + 1)), matrix, depth, at(sums, thread, i, j))
+            dot_tile((row(i), row(i + 1)), matrix, depth, (i, count), at(sums, thread, i, j))
         if count % 2:
-            _tile((row(count - 1),), matrix, depth, at(sums, thread, count - 1, j))
+            dot_tile((row(count - 1),), matrix, depth, (count - 1, count), at(sums, thread, count - 1, j))
     for i in range(count):
         for j in range(0, n, LANES):
             total = load(at(sums, thread, i), j, n)

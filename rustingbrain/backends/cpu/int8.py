@@ -1,15 +1,33 @@
-"""Expands int8 weights for the kernels that do not read codes."""
+"""Makes int8 weights, and expands them for the kernels that do not read codes."""
 
 from typing import Any
 
-from ..operands import GROUP, Array, DType, Int8Weight
+import numpy as np
+
+from ..operands import BFLOAT16, FLOAT32, GROUP, Array, DType, Int8Weight
+from ..quantizing import LARGEST_CODE, LEAST_SCALE
 from . import memory
-from .base import task_rows
+from .base import CpuBase, task_rows
 from .jit import helper
 from .launch import kernel
 from .packing import count_panels, pack_columns, panels_shape
-from .simd import at, load, store
+from .simd import at, load, max_lane, maximum, splat, store, sum_lanes
 from .target import LANES, PANEL
+
+
+@kernel
+def _quantize(task: int, thread: int, size: int, matrix: Array, codes: Array, scales: Array) -> None:
+    n = matrix.shape[1]
+    for i in task_rows(task, size, len(matrix)):
+        for start in range(0, n, GROUP):
+            peaks = faults = splat(0)
+            for j in range(start, start + GROUP, LANES):
+                x = load(at(matrix, i), j, n)
+                peaks, faults = maximum(maximum(x, 0 - x), peaks), faults + x * 0
+            scale = (max_lane(peaks) + sum_lanes(faults)) / np.float32(LARGEST_CODE)
+            scales[i, start // GROUP] = scale
+            for j in range(start, start + GROUP, LANES):
+                store(at(codes, i), j, j + LANES, load(at(matrix, i), j, n) / max(scale, LEAST_SCALE))
 
 
 @helper
@@ -40,3 +58,12 @@ def pack_int8(threads: int, weight: Int8Weight, dtype: DType) -> Array:
     plain = memory.scratch(threads, (PANEL, n_in), dtype)
     _pack(threads, len(packed), packed, weight.codes, weight.scales, n_out, plain)
     return packed
+
+
+class Int8Kernels(CpuBase):
+    def quantized(self, host: np.ndarray, dtype: DType) -> Int8Weight:
+        matrix = np.ascontiguousarray(host.reshape(-1, host.shape[-1]), BFLOAT16 if host.dtype == BFLOAT16 else FLOAT32)
+        shape = len(matrix), -(-matrix.shape[1] // GROUP)
+        codes, scales = self.zeros((*shape, GROUP), np.int8), self.zeros(shape)
+        self._by_rows(_quantize, matrix, codes, scales)
+        return Int8Weight(codes, scales, host.shape, dtype)

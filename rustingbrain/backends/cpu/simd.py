@@ -95,16 +95,16 @@ def read(builder: Any, pointer: Any, kind: Any, count: Any = None) -> Any:
 
 
 def write(builder: Any, pointer: Any, value: Any, count: Any = None) -> None:
-    pointer = builder.bitcast(pointer, value.type.as_pointer())
+    pointer, align = builder.bitcast(pointer, value.type.as_pointer()), 1 if value.type == BYTES else 2
     if count is None:
-        builder.store(value, pointer, align=2)
+        builder.store(value, pointer, align=align)
         return
     with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, part):
         with whole:
             write(builder, pointer, value)
         with part:
             mask = lanes_below(builder, count)
-            call(builder, _masked("store", value.type), ir.VoidType(), value, pointer, I32(2), mask)
+            call(builder, _masked("store", value.type), ir.VoidType(), value, pointer, I32(align), mask)
 
 
 def stored_as(pointer_type: Any) -> Any:
@@ -198,7 +198,12 @@ def store(_: Any, row: Any, j: Any, n: Any, value: Any) -> Any:
 
     def codegen(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
         stored = _as_vector(context, builder, args[3], value)
-        stored = narrowed(builder, stored) if stored_as(row) == HALVES else stored
+        if stored_as(row) == HALVES:
+            stored = narrowed(builder, stored)
+        elif stored_as(row) == BYTES:
+            stored = builder.trunc(
+                builder.fptosi(call(builder, f"llvm.rint.v{LANES}f32", FLOATS, stored), WORDS), BYTES
+            )
         write(builder, builder.gep(args[0], [args[1]]), stored, builder.sub(args[2], args[1]))
         return widened(builder, stored)
 
@@ -229,7 +234,8 @@ def if_at_most(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
 
 @intrinsic
 def prefetch(_: Any, pointer: Any) -> Any:
-    return types.void(pointer), lambda _context, builder, _signature, args: fetch(builder, args[0], level=1)
+    """Into the level 2 cache."""
+    return types.void(pointer), lambda _context, builder, _signature, args: fetch(builder, args[0], level=2)
 
 
 def _larger(builder: Any, a: Any, b: Any) -> Any:
