@@ -32,6 +32,16 @@ CASES = {
 }
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _compiled(tmp_path_factory):
+    """Compiling kernels takes memory of its own, once an installation."""
+    (text := tmp_path_factory.mktemp("text") / "text.txt").write_text("etaoin shrdlu " * 999)
+    for precision in ("auto", "float32"):
+        config = replace(PRESETS["tiny"].config, n_experts=4, moe_layers=(1,), n_layers=2)
+        for settings in (dict(optimizer="muon"), dict(optimizer="adamw", moments="bfloat16")):
+            rb.TransformerLm(config, "cpu", precision).fit(text, 2, tokenizer="byte", progress=False, **settings)
+
+
 def measure(case, folder):
     name, changes, precision, settings = CASES[case]
     plans, plan_memory = [], running.plan_memory
@@ -44,13 +54,15 @@ def measure(case, folder):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_planned_memory(record, tmp_path, case):
+def test_planned_memory(benchmark, record, tmp_path, case):
     length = 10 * max(4200, CASES[case][3].get("seq_len", 0))  # a tenth is held out, and fills one pass
     (tmp_path / "text.txt").write_text("".join(random.Random(0).choices("etaoin shrdlu", k=length)))
-    # Compiling kernels takes memory of its own, once an installation, so the first of two runs is not counted.
-    for _ in range(1 if case.startswith(("base", "large")) else 2):
+
+    def run():
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            parameters, planned, measured, history = pool.submit(measure, case, tmp_path).result()
+            return pool.submit(measure, case, tmp_path).result()
+
+    parameters, planned, measured, history = benchmark.pedantic(run)
     assert history.losses[-1] < history.losses[0]
     figures = {"planned": planned, "measured": measured, "ratio": planned / measured}
     record("peak memory, MiB", run=case, parameters=parameters, **figures)

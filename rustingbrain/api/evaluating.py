@@ -23,16 +23,16 @@ class Evaluating(TextModel):
     def evaluate(
         self, text: Paths, *, seq_len: int | None = None, encoding: str = "utf-8", text_field: str | None = None
     ) -> dict[str, float]:
-        """Loss, perplexity and bits per byte on text, each document cut into windows of seq_len (or max_seq_len).
+        """Loss, perplexity and bits per byte on text, in windows of seq_len: by default max_seq_len, up to 2,048.
 
-        Every token but the first of each document is predicted once.
+        Each document begins with the start token if the tokenizer has one, and all later tokens are predicted once.
         """
         tokenizer, seq_len, n_bytes = self._need_tokenizer(), self._checked_seq_len(seq_len), 0
 
         def all_windows() -> Iterator[Windows]:
             nonlocal n_bytes
             for parts in documents(text, encoding, text_field):
-                rest = np.empty(0, np.int32)
+                rest = np.array(tokenizer.start_ids, np.int32)
                 for ids, size in tokenizer.encode_parts(parts):
                     n_bytes += size - (tokenizer.n_bytes(ids[0]) if len(ids) and not len(rest) else 0)
                     tokens = np.concatenate([rest, ids])

@@ -86,7 +86,6 @@ def run_training(
         loop.run(trainer, data, settings, history, world, received, report, save)
         if out and not history.interrupted:
             save_model(out)
-            (out / checkpoints.UNFINISHED).unlink(missing_ok=True)
         world.barrier()
     if history.interrupted and progress:
         say(f"Stopped after step {history.steps:,}." + (f" To go on: --out {out} --resume" if out else ""))
