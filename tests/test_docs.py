@@ -7,12 +7,9 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = [
-    "README.md",
-    "docs/architecture.md",
-    "docs/finetuning.md",
-    "docs/language-models.md",
-    "docs/networks.md",
-    "docs/published-models.md",
+    page.relative_to(ROOT).as_posix()
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if "```python" in page.read_text("utf-8")
 ]
 
 
@@ -20,6 +17,7 @@ PAGES = [
 def test_snippets(page, story, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("corpus.txt").write_text(story)
+    Path("penguins.csv").write_text("species,bill\n" + "".join(f"Adelie,{n}\nGentoo,{n + 50}\n" for n in range(20)))
     snippets = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     assert snippets
     for snippet in snippets:

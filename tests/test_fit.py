@@ -3,9 +3,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from tokenizers.processors import TemplateProcessing
 
 import rustingbrain as rb
 from rustingbrain import nn
+from rustingbrain.api.corpus import Corpus
 from tests.toys import DENSE, MOE
 
 
@@ -37,6 +39,17 @@ def test_evaluate_on_a_model_that_knows_nothing(tmp_path):
     (tmp_path / "a.txt").write_text("é" * 50, "utf-8")
     wanted = {"loss": math.log(256), "perplexity": 256, "bits_per_byte": 8, "tokens": 99, "bytes": 99}
     assert lm.evaluate(tmp_path / "a.txt") == pytest.approx(wanted, rel=1e-5)
+
+
+def test_documents_begin_with_the_start_token(tmp_path):
+    inner = rb.Tokenizer.char("ab\n").inner
+    inner.add_special_tokens(["<s>"])
+    inner.post_processor = TemplateProcessing("<s> $A", special_tokens=[("<s>", 3)])
+    lm = rb.TransformerLm(DENSE, "numpy")
+    lm.tokenizer = rb.Tokenizer(inner)
+    (text := tmp_path / "a.jsonl").write_text('{"text": "ab"}\n{"text": "b"}\n')
+    assert Corpus.read(text, lm.tokenizer, 4, 0).training.tolist() == [3, 1, 2, 0, 3, 2]
+    assert [lm.evaluate(text)[name] for name in ("tokens", "bytes")] == [3, 3]
 
 
 def test_divergence_stops_with_advice(corpus):

@@ -48,6 +48,8 @@ class TransformerLm(Adapting, Evaluating, Generating):
         and `resume` takes up the latest checkpoint. Ctrl-C stops after the current step.
         """
         known_names("setting of fit", settings, schema.values(RunSettings(), TextSettings()))
+        if out is not None and self.adapter_config:
+            raise ValueError("A run with checkpoints of an adapter is rb.finetune(lm, text, out); or leave out `out`.")
         given = schema.given(settings | {"steps": steps, "text": text})
         tokenizer = given.pop("tokenizer", None)
         if self.tokenizer and tokenizer not in (None, self.tokenizer) and not resume:

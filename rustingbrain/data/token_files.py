@@ -39,7 +39,7 @@ def tokenizer_digest(tokenizer: Tokenizer) -> str:
     """Of all that decides which ids a text gets, and what they mean."""
     spec = json.loads(tokenizer.inner.to_str())
     stages = "added_tokens", "normalizer", "pre_tokenizer", "model", "decoder"
-    return digest_of([spec[stage] for stage in stages], tokenizer.end_id)
+    return digest_of([spec[stage] for stage in stages], tokenizer.end_id, *tokenizer.start_ids)
 
 
 def _dtype(tokenizer: Tokenizer) -> np.dtype:
@@ -58,8 +58,10 @@ def _separator(tokenizer: Tokenizer) -> list[int]:
 class _Stream:
     """A .npy file that grows. NumPy pads the header so that the length can be filled in afterwards."""
 
-    def __init__(self, file: BinaryIO, dtype: np.dtype, separator: list[int]) -> None:
-        self._file, self._dtype, self._separator = file, dtype, np.array(separator, dtype).tobytes()
+    def __init__(self, file: BinaryIO, tokenizer: Tokenizer) -> None:
+        self._file, self._dtype = file, _dtype(tokenizer)
+        self._start = np.array(tokenizer.start_ids, self._dtype).tobytes()
+        self._separator = np.array(_separator(tokenizer), self._dtype).tobytes()
         self._digest = hashlib.sha256()
         self._n_tokens = self._n_bytes = 0
         self._write_header()
@@ -70,7 +72,7 @@ class _Stream:
         np.lib.format.write_array_header_1_0(self._file, header)
 
     def add(self, piece: Piece, ids: bytes) -> None:
-        data = self._separator + ids if self._n_bytes and not piece.lead else ids
+        data = self._start + ids if not self._n_bytes else ids if piece.lead else self._separator + self._start + ids
         self._file.write(data)
         self._digest.update(data)
         self._n_tokens += len(data) // self._dtype.itemsize
@@ -108,7 +110,7 @@ def _encoded(parts: Iterable[Part], encode: PieceEncoder) -> Iterator[tuple[bool
 def write(folder: Path, parts: Iterable[Part], tokenizer: Tokenizer) -> None:
     dtype = _dtype(tokenizer)
     with (folder / "training.npy").open("wb") as training, (folder / "validation.npy").open("wb") as validation:
-        streams = [_Stream(file, dtype, _separator(tokenizer)) for file in (training, validation)]
+        streams = [_Stream(file, tokenizer) for file in (training, validation)]
         for held, piece, ids in _encoded(parts, PieceEncoder(tokenizer, dtype)):
             streams[held].add(piece, ids)
         header = {"format_version": FORMAT_VERSION, "tokenizer": tokenizer_digest(tokenizer)}

@@ -92,8 +92,11 @@ COSTS: dict[str, Callable[..., tuple[float, float]]] = {
     "swiglu": lambda gate_up, *_: (0, 1.5 * gate_up.nbytes),
     "swiglu_backward": lambda dy, gate_up, _: (0, _bytes(dy, gate_up, gate_up)),
     "rope": lambda qkv, _, __, heads, **___: (0, 2 * qkv.nbytes * (1 - heads.kv_width / heads.width)),
-    "attention": lambda qkv, heads, n: (_attention(2, qkv, heads, n), qkv.nbytes * (1 + heads.q_width / heads.width)),
-    "attention_backward": lambda dy, qkv, y, _, heads, n: (_attention(5, qkv, heads, n), _bytes(dy, qkv, y, qkv)),
+    "attention": lambda qkv, heads, n, _: (
+        _attention(2, qkv, heads, n),
+        qkv.nbytes * (1 + heads.q_width / heads.width),
+    ),
+    "attention_backward": lambda dy, qkv, y, _, heads, n, __: (_attention(5, qkv, heads, n), _bytes(dy, qkv, y, qkv)),
     "route": lambda logits, k, _: (0, logits.nbytes + 16 * k * len(logits)),
     "route_backward": lambda dgates, routing, *_: (0, 2 * routing.logits.nbytes + 4 * dgates.nbytes),
     "expert_dense": _experts,
