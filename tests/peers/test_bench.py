@@ -29,12 +29,13 @@ def test_the_peer_trains_as_we_do(config):
 
 def test_gpu_report_rehearsal(tmp_path):
     rows, out = ["base-1x512", "moe-16x1024", "qwen2.5-0.5b"], tmp_path / "report.json"
-    options = ["--rehearse", "--minutes", "30", "--out", out, "--only", ",".join(["tests", *rows])]
+    options = ["--rehearse", "--minutes", "30", "--out", out, "--only", ",".join(["tests", *rows, "decode"])]
     done = subprocess.run([sys.executable, "-m", "bench.gpu_report", *options], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "not a GPU result" in done.stdout
     report = json.loads(out.read_text())
     assert list(report["rows"]) == rows
+    assert [mode["tokens_per_second"] > 0 for mode in report["generation"]["decode"].values()] == [True] * 4
     assert all(
         len(row) == 5 and all(mode["tokens_per_second"] > 0 for mode in row.values()) for row in report["rows"].values()
     )
