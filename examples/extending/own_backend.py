@@ -28,8 +28,8 @@ def train(text, backend, steps=50):
 
 
 if __name__ == "__main__":
-    report = rb.check(MyBackend(), "float32")
-    print(f"{report['passed']} parity cases passed, and {report['failed']} failed")
+    passed = [outcome.passed for outcome in rb.check(MyBackend(), "float32")]
+    print(f"{sum(passed)} of {len(passed)} parity cases passed")
     for backend in (MyBackend(), "cpu"):
         losses, sample = train(sys.argv[1], backend)
         print(f"loss {losses[-1]:.4f}: The{sample}")

@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ..checks import whole_number
 from ..formats import checkpoints, tensors
 from ..formats import run as run_format
 from ..formats.metrics import MetricsLog
@@ -95,9 +96,11 @@ def run_training(
 def _read_checkpoint(checkpoint: Path, data: TrainingData, settings: RunSettings) -> tuple[History, dict[str, Any]]:
     with checkpoints.reading(checkpoint / checkpoints.PROGRESS) as stored:
         step, fingerprint = int(stored["step"]), stored["data"]
+        whole_number("micro_batch_size", stored["micro_batch_size"])
     with checkpoints.reading(checkpoint / checkpoints.HISTORY) as fields:
         val_losses = {int(at): float(loss) for at, loss in fields["val_losses"].items()}
-        history = replace(History(**fields), val_losses=val_losses, interrupted=0)
+        typed = {name: type(empty)(fields[name]) for name, empty in vars(History()).items()}
+        history = replace(History(**typed), val_losses=val_losses, interrupted=0)
         if history.steps != step:
             raise ValueError(f"it has {history.steps} losses for {step} steps")
     if fingerprint != data.fingerprint:

@@ -17,6 +17,8 @@ class Footprint:
         import psutil
 
         limits = [limit - self.held() for limit in _container_limits()]
+        if hasattr(psutil, "RLIMIT_AS") and (cap := psutil.Process().rlimit(psutil.RLIMIT_AS)[0]) > 0:  # ulimit -v
+            limits.append(cap - psutil.Process().memory_info().vms)
         return max(0, min([psutil.virtual_memory().available, *limits]))
 
     def held(self) -> int:

@@ -18,6 +18,7 @@ MOST_DIFFERENCES = 6
 
 
 def is_run(folder: StrPath) -> bool:
+    """Whether `train` or `finetune` wrote there."""
     return Path(folder, RECORD).is_file()
 
 
