@@ -138,7 +138,8 @@ def test_an_interrupted_run_resumes_to_the_same_bits(lora, opened, monkeypatch):
         patch.setattr(rb.Trainer, "step", interrupted)
         stopped = finetune(rb.load("base") if opened else "base", data, "out", **settings)
     assert stopped.history.steps == 4
-    np.testing.assert_equal(rb.load("out").logits(IDS), stopped.model.logits(IDS))
+    with pytest.warns(UserWarning, match="has not finished"):
+        np.testing.assert_equal(rb.load("out").logits(IDS), stopped.model.logits(IDS))
     with pytest.raises(ValueError, match="--batch-size is 2"):
         finetune(out="out", resume=True, batch_size=2)
     finetune(rb.load("base") if opened else None, out="out", resume=True)

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from ..backends.operands import IGNORED
-from ..checks import number
 from ..data.batches import Batches, prefetched, sample_windows
 from ..data.examples import Example, ExampleReader, Examples, Record, records_in, split_examples
 from ..data.packing import PackedBatches
@@ -20,13 +19,13 @@ from ..data.text import json_lines
 from ..data.tokenizer import Tokenizer
 from ..models.config import LmConfig
 from ..training.loop import TrainingData
-from ..training.settings import RunSettings, TextSettings
+from ..training.settings import LONGEST_DEFAULT, RunSettings, TextSettings
 from .fitting import read_corpus
 from .run import Run
 from .schema import pick
 
-TEXT_SEQ_LEN, LONGEST_EXAMPLE = 512, 2048
-"""What seq_len is by default, where the model allows it."""
+TEXT_SEQ_LEN = 512
+"""What seq_len is by default for plain text, where the model allows it."""
 BYTES_SAMPLE = 256
 """The examples on whose answers the bytes in a token are counted."""
 
@@ -101,13 +100,12 @@ def _holds_examples(file: Path, encoding: str) -> bool:
 
 def _from_examples(run: Run, records: Iterator[Record], tokenizer: Tokenizer, config: LmConfig) -> TuningData:
     text, how = pick(TextSettings, run.settings), pick(RunSettings, run.settings)
-    fraction = number("val_fraction", text.val_fraction, zero=True, below=1)
-    reader = ExampleReader(tokenizer, how.seq_len or min(LONGEST_EXAMPLE, config.max_seq_len))
+    reader = ExampleReader(tokenizer, how.seq_len or min(LONGEST_DEFAULT, config.max_seq_len))
     read = [_checked(reader.read(records), "data", reader.seq_len, config)]
     if text.val:
         held = records_in(find_files(text.val, text.encoding), text.encoding)
         read.append(_checked(reader.read(held), "validation data", reader.seq_len, config))
-    training, validation = (read[0].kept, read[1].kept) if text.val else split_examples(read[0].kept, fraction)
+    training, validation = (read[0].kept, read[1].kept) if text.val else split_examples(read[0].kept, text.val_fraction)
 
     packed = partial(
         PackedBatches, batch_size=how.batch_size, max_seq_len=config.max_seq_len, window=config.sliding_window

@@ -14,7 +14,7 @@ from .settings import given_flags, with_settings
 from .train import FIGURES
 
 SHARED = (
-    *("steps", "minutes", "optimizer", "weight_decay", "clip_norm", "moments", "schedule", "warmup"),
+    *("minutes", "optimizer", "weight_decay", "clip_norm", "moments", "schedule", "warmup"),
     *("micro_batch_size", "recompute", "save_every", "save_minutes", "keep"),
     *("val", "val_fraction", "text_field", "encoding", "seed", "backend", "precision", "threads"),
 )
@@ -34,6 +34,7 @@ def finetune(
     targets: Annotated[str | None, Option(help="The projections to adapt, such as q_proj,v_proj.")] = None,
     merge: Annotated[bool | None, Option("--merge", help="Save a whole model with the adapter merged in.")] = None,
     epochs: Annotated[int | None, Option(help="Passes over the data; 3 if no budget is given.")] = None,
+    steps: Annotated[int | None, Option(help="Train for this many optimiser steps.")] = None,
     batch_size: Annotated[int | None, Option(help="Examples, or sequences of text, a step; 8 by default.")] = None,
     seq_len: Annotated[
         int | None, Option(help="The most tokens of an example (2048), or of text a sequence (512).")
@@ -48,7 +49,7 @@ def finetune(
     if out is None:
         raise ValueError("Give a model, the data and --out, the folder to save the result in.")
     settings |= dict(lora=lora, rank=rank, alpha=alpha, targets=targets, merge=merge)
-    settings |= dict(epochs=epochs, batch_size=batch_size, seq_len=seq_len, lr=lr)
+    settings |= dict(epochs=epochs, steps=steps, batch_size=batch_size, seq_len=seq_len, lr=lr)
     result = rb.finetune(model, data or (), out, resume=resume, overwrite=overwrite, **given_flags(settings))
     lm, history = result.model, result.history
     if result.rank:

@@ -13,7 +13,7 @@ from tests.tuning import examples, with_lively_adapter
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # such as that of a step that cannot be recorded
 
 
-def tuned(config, backend, precision):
+def trained(config, backend, precision):
     lm = with_lively_adapter(rb.TransformerLm(replace(config, n_layers=1), backend, precision))
     trainer, batches = rb.Trainer(lm, rb.AdamW(3e-3)), PackedBatches(examples(20), 6, 32, None, 0)
     losses = [trainer.step(*batches(step)) for step in range(batches.steps(1) + 1)]
@@ -26,8 +26,22 @@ def tuned(config, backend, precision):
     ids=["dense", "moe", "cupy"],
 )
 def test_losses_match_the_cpu_and_merging_keeps_the_logits(card, name, config, precision, tolerance):
-    lm, losses = tuned(config, card(name, precision), precision)
-    np.testing.assert_allclose(losses, tuned(config, "numpy", "float32")[1], rtol=0, atol=tolerance)
+    lm, losses = trained(config, card(name, precision), precision)
+    np.testing.assert_allclose(losses, trained(config, "numpy", "float32")[1], rtol=0, atol=tolerance)
     logits = lm.logits([[1, 2, 3]])
     lm.merge_adapter()
     np.testing.assert_allclose(lm.logits([[1, 2, 3]]), logits, rtol=0, atol=tolerance)
+
+
+def test_finetune_saves_an_adapter_that_the_cpu_opens(card, tmp_path):
+    """At the default precision."""
+    base = rb.TransformerLm(replace(DENSE, n_layers=1), "numpy")
+    base.tokenizer = rb.Tokenizer.char(["0123456789="])
+    base.save(tmp_path / "base")
+    pairs = [{"prompt": f"{n}=", "completion": "77"} for n in range(20)]
+    tuned = rb.finetune(tmp_path / "base", pairs, tmp_path / "out", backend=card(), steps=4, lr=1e-2, progress=False)
+    assert (
+        tuned.history.val_loss < tuned.history.losses[0] - 0.5 and tuned.model.generate("3=", 2, temperature=0) == "77"
+    )
+    on_cpu = rb.load(tmp_path / "out", "numpy", "float32").logits([[3, 10]])
+    assert np.linalg.norm(tuned.model.logits([[3, 10]]) - on_cpu) < 1e-2 * np.linalg.norm(on_cpu)
