@@ -76,15 +76,14 @@ def on_the_cpu(world):
     np.testing.assert_equal(dict(twin.state()), dict(together.state()))
     np.testing.assert_equal(twin.model.state_dict(), together.model.state_dict())
 
-    # Only the last process meets the token whose row is spoilt, and all of them skip.
-    trainer = rb.Trainer(lm(replace(DENSE, tie_embeddings=False))(), rb.Muon(), world=world)
-    weights, ids = trainer.model.state_dict(), np.eye(world.size, 1, 1 - world.size, int)
-    weights["embedding.weight"][1] = np.nan
-    trainer.model.load_state_dict(weights)
-    trainer.step(ids, ids)
-    np.testing.assert_equal(trainer.model.state_dict(), weights)
-    trainer.step(0 * ids, ids)
+    # One element of one process's gradient is not finite. All of them skip, and no trace of the step is left.
+    trainer, clean = (rb.Trainer(lm(DENSE)(), rb.Muon(), world=world) for _ in range(2))
+    trainer._storage.flat.gradients[-1] = np.nan if world.rank == 0 else 0
+    trainer.step(*batches[0])
+    for each in (trainer, clean):
+        each.step(*batches[1])
     assert (trainer.skipped_updates, trainer.skipped_in_a_row) == (1, 0)
+    np.testing.assert_equal(trainer.model.state_dict(), clean.model.state_dict())
 
     with pytest.raises(ValueError, match="need the same optimizer, but 0 and 1 differ"):
         rb.Trainer(trainer.model, rb.AdamW(0.1 * world.rank), world=world)

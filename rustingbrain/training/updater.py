@@ -88,8 +88,8 @@ class Updater:
             optimizer.update(backend, shard, controls, self.status)
         if link:
             link.copy_from_owners(self._values)
+            self._flat.gradients.fill(0)  # ours too: a skipped update may leave them, if another span's was the bad one
             for part in self._others:
-                part.gradients.fill(0)
                 _round(part)
 
     def _tensors(self) -> Iterator[tuple[str, tuple[int, ...], list[tuple[slice, Array]]]]:

@@ -139,7 +139,7 @@ def _muon(
 ) -> None:
     """A task is one part of a phase of the first matrix or, for a negative phase, all of one matrix."""
     if phase >= 0:
-        _run(phase, task, starts[0], shape, buffers, scratch, 0, tiles[thread], rule)
+        _run(phase, task, starts[0], shape, buffers, scratch, np.int64(0), tiles[thread], rule)  # 0 compiles anew
         return
     for each in PHASES:
         for part in range(_n_parts(each, *shape)):
