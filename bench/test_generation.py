@@ -11,12 +11,14 @@ from contextlib import ExitStack
 from dataclasses import replace
 from statistics import median
 
+import numpy as np
 import pytest
 
 import rustingbrain as rb
+from rustingbrain.backends import operands
 
 from .worker import Worker
-from .writers import BFLOAT16, EAGER, EAGER_FLOAT32, INT8, TASKS, Writer
+from .writers import BFLOAT16, EAGER, EAGER_FLOAT32, INT8, SMOLLM2, TASKS, Writer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 MODES, LLAMA_CPP = (INT8, BFLOAT16, EAGER, EAGER_FLOAT32), "llama.cpp Q8_0"
@@ -86,6 +88,31 @@ def test_generation(benchmark, record, writers, gguf, threads, name):
     record("generation, tokens/s", task=name, **speeds, **ratios)
     if name == list(TASKS)[-1]:
         record("generation, peak MiB", **{mode: worker.call("peak_mib") for mode, worker in writers.items()})
+
+
+OTHER_CASES = {
+    "4,096-token prompt": (SMOLLM2, 4096),
+    "32 experts, top 4": (replace(SMOLLM2, n_layers=12, n_experts=32, experts_per_token=4, expert_d_ff=384), 512),
+}
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.parametrize("name", OTHER_CASES)
+def test_other_cases(benchmark, record, name, quantize):
+    """Ours alone, with random weights: the prompt's speed up to the first piece, and the speed from there on."""
+    (config, length), rng = OTHER_CASES[name], np.random.default_rng(0)
+    noise = rng.normal(0, 0.05, 1_000_003).astype(operands.BFLOAT16)
+
+    def weights(_, shape):
+        return np.resize(noise, shape) if len(shape) > 1 else np.ones(shape)
+
+    lm = rb.TransformerLm(config, "cpu", "bfloat16", weights=weights, quantize=quantize)
+    lm.tokenizer = rb.Tokenizer.char([letters := "abcdefghijklmnopqrstuvwxyz"])
+    prompt = "".join(rng.choice(list(letters), length))
+    lm.generate(prompt[:100], 2)
+    times = benchmark.pedantic(lambda: [time.perf_counter(), *(time.perf_counter() for _ in lm.stream(prompt, 65))])
+    speeds = dict(prefill=length / (times[1] - times[0]), decode=64 / (times[-1] - times[1]))
+    record("other cases, tokens/s", case=name, weights=quantize or "bfloat16", **speeds)
 
 
 @pytest.mark.parametrize("name", TEXTS)

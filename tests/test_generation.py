@@ -8,7 +8,7 @@ import tokenizers
 
 import rustingbrain as rb
 from rustingbrain import nn
-from rustingbrain.backends.operands import BANNED, SEEN, Sampling
+from rustingbrain.backends.operands import BANNED, BFLOAT16, SEEN, Sampling
 from rustingbrain.inference.text import TextStream
 from rustingbrain.models.transformer import Block
 from tests.toys import DENSE, MOE, OPTIONS, SCRIPTS, with_lively_weights
@@ -49,6 +49,25 @@ def test_the_cpu_runs_the_layers_python_for_one_step_only(config, monkeypatch):
     monkeypatch.setattr(Block, "__call__", lambda *arguments: calls.append(1) or call(*arguments))
     assert len(model(config, precision="auto").generate("once", 20)) == 20
     assert len(calls) == 2 * config.n_layers  # the prompt, and the step that is recorded
+
+
+@pytest.mark.parametrize(("rank", "precision"), [(4, "float32"), (3, "bfloat16")])
+def test_an_adapter_takes_part_in_every_step(rank, precision, monkeypatch):
+    """An odd rank in bfloat16 has no kernel, which the recording must notice."""
+    lm = model(precision=precision)
+    lm.add_adapter(rank)
+    replayed = with_lively_weights(lm).generate("once", 20, temperature=0)
+    monkeypatch.setattr("rustingbrain.inference.decoder._only_kernels", lambda _: False)
+    assert replayed == lm.generate("once", 20, temperature=0)
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_generation_keeps_no_second_copy_of_narrow_weights(quantize):
+    lm = rb.TransformerLm(MOE, "cpu", "bfloat16", weights=lambda _, shape: np.ones(shape, BFLOAT16), quantize=quantize)
+    lm.tokenizer = rb.Tokenizer.char([ALPHABET])
+    for _ in range(3):
+        lm.generate(PROMPTS, 2)
+    assert not any(parameter.weight.layouts for parameter in lm.parameters().values())
 
 
 class ArrayBlock(Block):

@@ -59,8 +59,20 @@ def test_a_quantized_model_is_the_model_of_its_rounded_weights(stored, backend, 
     np.testing.assert_allclose(lm.logits(ids), model(rounded, backend, precision, FLOAT32).logits(ids), atol=1e-4)
 
 
-def test_what_a_quantized_model_cannot_do_is_refused(stored):
+def test_what_a_quantized_model_cannot_do_is_refused(stored, tmp_path):
     with pytest.raises(ValueError, match='quantize must be "int8"'):
         model(stored, "numpy", quantize="int4")
-    with pytest.raises(ValueError, match="inference only"):
-        model(stored, "numpy", quantize="int8").load_state_dict(stored)
+    lm = model(stored, "numpy", quantize="int8")
+    for refused in (lambda: lm.load_state_dict(stored), lambda: rb.Trainer(lm), lambda: lm.save(tmp_path / "model")):
+        with pytest.raises(ValueError, match="inference only"):
+            refused()
+    assert not (tmp_path / "model").exists()
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16, np.float16], ids=str)
+def test_the_cpus_kernel_quantizes_as_the_portable_code_does(dtype):
+    matrix = np.random.default_rng(0).standard_normal((2, 5, 131)).astype(dtype)
+    matrix[0, 1] = 0
+    found, wanted = (rb.get_backend(name).quantized(matrix, FLOAT32) for name in BACKENDS)
+    np.testing.assert_equal((found.codes, found.scales), (wanted.codes, wanted.scales))
+    assert not found.value[0, 1].any()
