@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from ..backends.operands import IGNORED
-from ..data.batches import Batches, prefetched, sample_windows
 from ..data.examples import Example, ExampleReader, Examples, Record, records_in, split_examples
 from ..data.packing import PackedBatches
 from ..data.sources import find_files, format_of, suffix
@@ -20,7 +19,7 @@ from ..data.tokenizer import Tokenizer
 from ..models.config import LmConfig
 from ..training.loop import TrainingData
 from ..training.settings import LONGEST_DEFAULT, RunSettings, TextSettings
-from .fitting import read_corpus
+from .fitting import corpus_data, read_corpus
 from .run import Run
 from .schema import pick
 
@@ -70,13 +69,7 @@ def tuning_data(
     )
     n_tokens = len(corpus.training)
     seq_len = how.seq_len or max(1, min(TEXT_SEQ_LEN, config.max_seq_len, n_tokens - 1))
-    validation = partial(sample_windows, corpus.validation, seq_len) if len(corpus.validation) > 1 else None
-    description = (
-        f"{n_tokens:,} tokens of plain text to train on and {len(corpus.validation):,} held out; "
-        f"{how.batch_size} x {seq_len} tokens a step"
-    )
-    with prefetched(Batches(corpus.training, how.batch_size, seq_len, [run.settings["seed"], 0])) as batch:
-        data = TrainingData(batch, validation, corpus.fingerprint, corpus.bytes_per_token, description)
+    with corpus_data(corpus, how.batch_size, seq_len, [run.settings["seed"], 0]) as data:
         per_epoch = n_tokens / (how.batch_size * seq_len)
         yield TuningData(tokenizer, data, (how.batch_size, seq_len), lambda epochs: math.ceil(epochs * per_epoch))
 
