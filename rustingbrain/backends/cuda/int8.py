@@ -91,7 +91,7 @@ class Int8Kernels(DenseKernels, ExpertKernels):
     def _grouped(
         self, x: Array, weight: Weight, routing: Routing, gather: Array | None, scatter: Array | None, transpose: bool
     ) -> Array:
-        if len(routing.slots) > FEW_ROWS or not transpose:
+        if not transpose or len(routing.slots) > FEW_ROWS:
             return super()._grouped(x, self._plain(weight), routing, gather, scatter, transpose)
         y = self.empty((len(routing.tokens), weight.shape[1]), x.dtype)
         return self._few_rows(y, x, weight, (routing.offsets, gather, scatter))
