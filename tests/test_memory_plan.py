@@ -57,9 +57,21 @@ def test_less_memory_means_smaller_micro_batches_then_recomputation_then_refusal
     choices = []
     with pytest.raises(MemoryError, match=r"101,671,680 parameters needs .* MiB.* gradients 388 MiB.*--moments"):
         for mib in range(4000, 0, -20):
-            monkeypatch.setattr(Footprint, "free", lambda _, mib=mib: mib << 20)
+            monkeypatch.setattr(Footprint, "free", lambda *_, mib=mib: mib << 20)
             plan = rb.plan(preset="base", seq_len=256, backend="cpu", precision="float32", optimizer="adamw")
             assert plan["peak_bytes"] <= mib << 20
             choices.append((plan["micro_batch_size"], plan["recompute"]))
     assert choices[0] == (8, 0) and (2, 0) in choices and any(recompute for _, recompute in choices)
     assert all(size <= 2 for size, recompute in choices if recompute)
+
+
+def test_processes_share_a_containers_limit(monkeypatch):
+    monkeypatch.setattr("rustingbrain.backends.footprint._container_limits", lambda: [400 << 20])
+    monkeypatch.setattr(Footprint, "held", lambda _: 90 << 20)
+    assert (Footprint().free(), Footprint().free(4)) == (310 << 20, 10 << 20)
+
+
+def test_the_plan_counts_a_given_tokenizer(tmp_path):
+    rb.Tokenizer.char("abc").save(tmp_path)
+    plan = rb.plan(tokenizer=tmp_path / "tokenizer.json", d_model=64)
+    assert plan["embedding_parameters"] == 64 * rb.Tokenizer.load(tmp_path).vocab_size

@@ -93,7 +93,7 @@ def test_without_mpi_several_processes_are_refused_and_one_is_not(monkeypatch, e
     monkeypatch.setitem(sys.modules, "mpi4py", None)
     assert launched_processes() == expected
     if expected > 1:
-        with pytest.raises(ValueError, match=rf'{expected} processes were launched.*pip install "\.\[mpi\]"'):
+        with pytest.raises(ValueError, match=rf"{expected} processes were launched.*pip install .*\[mpi\]"):
             rb.World.launched()
         return
     world = rb.World.launched()

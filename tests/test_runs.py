@@ -115,6 +115,16 @@ def test_a_signal_saves_and_stops_the_command(corpus, tmp_path, number):
     assert steps_saved(out) == [json.loads(printed)["steps"]]
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot send it")
+def test_ctrl_c_saves_though_nobody_listens_any_more(corpus, tmp_path):
+    out = tmp_path / "run"
+    with launch(corpus, "--out", out, "--steps", 10**6, *flags(SMALL)) as process:
+        wait_until(process, lambda: (out / metrics.FILE).exists() and logged(out, "loss"))
+        process.stderr.close()
+        process.send_signal(signal.SIGINT)
+    assert steps_saved(out) == logged(out, "step")[-1:]
+
+
 def test_ctrl_c_returns_and_the_unfinished_run_opens_and_resumes(corpus, tmp_path, at_step, monkeypatch):
     whole, handler, out = train(corpus, **SMALL, steps=30), signal.getsignal(signal.SIGINT), tmp_path / "run"
     at_step(13, ctrl_c)
@@ -164,6 +174,19 @@ def test_the_last_few_and_the_best_are_kept(corpus, tmp_path, monkeypatch):
     assert steps_saved(tmp_path / "run") == [6, 18, 20]
 
 
+def test_extending_a_run_keeps_its_old_end_if_that_was_best(corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr(rb.Trainer, "evaluate", lambda trainer, *_: abs(trainer.steps - 6.0))
+    train(corpus, tmp_path / "run", **SMALL, steps=6, save_every=2, keep=1)
+    train((), tmp_path / "run", resume=True, steps=12)
+    assert steps_saved(tmp_path / "run") == [6, 12]
+
+
+def test_a_resumed_run_can_go_over_to_the_clock(corpus, tmp_path):
+    train(corpus, tmp_path / "run", **SMALL, steps=2, save_every=1, keep=9)
+    train((), tmp_path / "run", resume=True, steps=6, save_minutes=60)
+    assert steps_saved(tmp_path / "run") == [1, 2, 6]
+
+
 def test_checkpoints_follow_the_clock_by_default(corpus, tmp_path, monkeypatch, at_step):
     clock, ahead = time.perf_counter, []
     monkeypatch.setattr(time, "perf_counter", lambda: clock() + sum(ahead))
@@ -202,6 +225,65 @@ def test_resume_starts_afresh_without_a_checkpoint(corpus, tmp_path, at_step):
         rb.load(tmp_path / "run")
     assert train((), tmp_path / "run", resume=True).history.losses == whole.history.losses
     assert logged(tmp_path / "run", "step") == list(range(1, 13))
+
+
+def test_a_stop_while_the_text_is_read_can_be_resumed(corpus, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("rustingbrain.api.corpus.Corpus.read", lambda *_, **__: ctrl_c())
+        for _ in range(2):  # starting again needs no --overwrite
+            with pytest.raises(KeyboardInterrupt):
+                train(corpus, tmp_path / "run", **SMALL, steps=3)
+    assert train((), tmp_path / "run", resume=True).history.steps == 3
+
+
+def test_a_refused_run_leaves_nothing(corpus, tmp_path):
+    with pytest.raises(FileNotFoundError):
+        train(tmp_path / "missing.txt", tmp_path / "run", **SMALL)
+    with pytest.raises(ValueError, match="holds the text"):
+        train(tmp_path, tmp_path, overwrite=True, **SMALL)
+    assert list(tmp_path.iterdir()) == [corpus]
+
+
+def test_resume_refuses_what_would_spoil_a_run(run, corpus, at_step):
+    at_step(5, ctrl_c)
+    train(corpus, "run", **SMALL, steps=9)
+    assert "whole run's time" in run("train", "--out", "run", "--resume", "--minutes", 1e-9, code=1).err
+    assert "rustingbrain train" in run("finetune", "--out", "run", "--resume", code=1).err
+    run("train", "--out", "run", "--resume")
+    run("finetune", "run", corpus, "--out", "tuned", "--steps", 1)
+    assert "rustingbrain finetune" in run("train", "--out", "tuned", "--resume", code=1).err
+
+    before = Path("run/model.safetensors").read_bytes()
+    shutil.rmtree("run/checkpoints")
+    assert "checkpoints are gone" in run("train", "--out", "run", "--resume", code=1).err
+    assert Path("run/model.safetensors").read_bytes() == before
+
+
+def test_fit_goes_on_with_a_run_whose_vocabulary_came_out_smaller(corpus, tmp_path):
+    out = tmp_path / "run"
+    assert train(corpus, out, **SMALL | dict(vocab_size=900), steps=2).model.config.vocab_size < 900
+    assert rb.load(out).fit(corpus, 4, out=out, resume=True, progress=False).steps == 4
+    assert train((), out, resume=True, vocab_size=900, steps=5).history.steps == 5
+
+
+def test_overwrite_spares_what_is_not_ours(corpus, tmp_path):
+    out = tmp_path / "run"
+    train(corpus, out, **SMALL, steps=3)
+    (theirs := out / "checkpoints/theirs.pt").write_text("weights")
+    train(corpus, out, overwrite=True, **SMALL, steps=2)
+    (out / "run.json").write_text('{"job": 7}')
+    with pytest.raises(FileExistsError, match="no run of ours"):
+        train(corpus, out, overwrite=True, **SMALL, steps=1)
+    assert (theirs.read_text(), steps_saved(out)) == ("weights", [2])
+
+
+def test_the_model_that_a_run_has_yet_to_replace_opens_with_a_warning(corpus, tmp_path, at_step):
+    train(corpus, tmp_path / "run", **SMALL, steps=3)
+    at_step(2, crash)
+    with pytest.raises(ZeroDivisionError):
+        train(corpus, tmp_path / "run", overwrite=True, **SMALL | dict(n_layers=1))
+    with pytest.warns(UserWarning, match="model from before it"):
+        assert rb.load(tmp_path / "run").config.n_layers == 2
 
 
 def test_overwrite_leaves_nothing_of_the_old_run(corpus, tmp_path, at_step):

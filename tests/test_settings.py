@@ -74,3 +74,13 @@ def test_dry_run_counts_and_writes_nothing(run, tmp_path):
 def test_warmup_stable_decay():
     rates = list(map(rb.WarmupStableDecay(steps=20, warmup=2), range(22)))
     assert rates == [0.5, *[1] * 16, 0.75, 0.5, 0.25, 0, 0]
+
+
+def test_an_optimizers_table_takes_the_default_rate_unless_it_has_one():
+    named, table = (rb.plan(optimizer=x)["settings"]["lr"] for x in ("adamw", {"name": "adamw", "eps": 1e-6}))
+    assert table == named > 0
+    assert rb.plan(optimizer={"name": "adamw", "lr": 0.5})["settings"]["lr"] is None
+
+
+def test_a_preset_with_experts_can_be_made_dense():
+    assert rb.plan(preset="moe", n_experts=0)["parameters"] == rb.plan(preset="small")["parameters"]

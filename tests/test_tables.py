@@ -259,4 +259,4 @@ def test_without_pandas_the_error_gives_the_install_line(classifier, tmp_path):
     script = "import sys; sys.modules['pandas'] = None; from rustingbrain.cli import main; main()"
     for command in (["fit", "a.csv", "--target", "y", "--out", "n"], ["predict", "m", "a.csv"]):
         error = subprocess.run([sys.executable, "-c", script, *command], capture_output=True, text=True, cwd=tmp_path)
-        assert error.stderr.startswith("Error: Tables need pandas") and 'pip install ".[tables]"' in error.stderr
+        assert error.stderr.startswith("Error: Tables need pandas") and "[tables]" in error.stderr

@@ -5,13 +5,15 @@ from typing import Any, Self
 
 import numpy as np
 
+from ..extras import install_line
+
 try:
     from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
     from sklearn.utils import check_random_state
     from sklearn.utils.multiclass import check_classification_targets
     from sklearn.utils.validation import check_is_fitted, validate_data
 except ImportError as error:
-    raise ImportError('The estimators need scikit-learn: run pip install ".[estimators]" in the checkout.') from error
+    raise ImportError(f"The estimators need scikit-learn. Run: {install_line('estimators')}") from error
 
 from ..models.network import is_tiny
 from ..training.optimizers import Adam

@@ -66,7 +66,7 @@ def finetune(
     known_names("setting of finetune", settings, SETTINGS)
     given, records = _given(model, data, settings)
     epochs = given.pop("epochs", None)
-    with open_run(out, resume, overwrite) as run:
+    with open_run(out, resume, overwrite, command="finetune") as run:
         defaults = schema.values(RunSettings(), TextSettings()) | {"n_shares": run.world.size}
         defaults |= {"lora": True, "merge": False, "rank": RANK, "seed": getattr(model, "seed", 0)}
         chosen = run.settle(given, lambda given: defaults | given)
@@ -84,7 +84,7 @@ def finetune(
             _prepare(lm, run, opened_here=lm is not model)
             lm.tokenizer = tuning.tokenizer
             how = replace(schema.pick(RunSettings, run.settings), batch_size=tuning.shape[0], seq_len=tuning.shape[1])
-            if how.lr is None and isinstance(how.optimizer, str):
+            if how.lacks_rate:
                 rate = default_learning_rate(lm.config.d_model)
                 how = replace(how, lr=max(rate, LEAST_LORA_RATE) if chosen["lora"] else FULL_RATE_SHARE * rate)
             history = run_training(lm, tuning.data, how.completed(lm.config), run, partial(_save, lm, run), progress)

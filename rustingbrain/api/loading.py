@@ -5,7 +5,7 @@ from typing import Any
 
 from ..backends import Backend
 from ..data.text import StrPath
-from ..formats import checkpoints, folder, hub, network
+from ..formats import checkpoints, destination, folder, hub, network
 from ..models.transformer import Block, BlockType
 from ..training.epochs import EpochHistory
 from .network import Network
@@ -47,6 +47,9 @@ def _find(path: StrPath, revision: str | None) -> hub.Source:
     if checkpoint := checkpoints.unfinished(source.folder):
         warnings.warn(f"The run in {path} has not finished; opening its checkpoint {checkpoint.name}.", stacklevel=3)
         return hub.find(checkpoint)
+    names = {*destination.contents(source.folder)}
+    if checkpoints.UNFINISHED in names and names & {folder.CONFIG, folder.ADAPTER_CONFIG}:
+        warnings.warn(f"The run in {path} has no checkpoint yet; opening the model from before it.", stacklevel=3)
     return source
 
 

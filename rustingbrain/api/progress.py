@@ -3,13 +3,14 @@
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 
 LOG_SECONDS, BAR_SECONDS = 10, 0.1
 
 
 def say(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
+    with suppress(OSError):  # Ctrl-C also ends the `tee` that was listening, and the run has yet to save
+        print(line, file=sys.stderr, flush=True)
 
 
 @contextmanager

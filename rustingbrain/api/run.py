@@ -17,6 +17,9 @@ Settings = dict[str, Any]
 PLACES = ("text", "val", "data")
 """Files may move. The data's fingerprint says whether they are still the same."""
 MACHINE = ("backend", "precision", "threads", "micro_batch_size", "recompute", "save_every", "save_minutes", "keep")
+CHANGEABLE = (*BUDGETS, *PLACES, *MACHINE)
+RIVALS = (BUDGETS, ("save_every", "save_minutes"))
+"""A new setting from one of these groups replaces all the old ones in it."""
 
 
 @dataclass
@@ -27,6 +30,8 @@ class Run:
     """The one to go on from."""
     given: Settings = field(default_factory=dict)
     settings: Settings = field(default_factory=dict)
+    provisional: bool = False
+    """A new folder gets its record before the text is read, so that a stop there can be resumed."""
 
     def settle(self, given: Settings, complete: Callable[[Settings], Settings]) -> Settings:
         """Every setting of the run, from those that the user gave now and those that are stored.
@@ -39,24 +44,31 @@ class Run:
                     self.settings.get(name),
                     self.given.get(name, self.settings.get(name)),
                 )
-                if not same and name not in (*BUDGETS, *PLACES, *MACHINE):
+                if not same and name not in CHANGEABLE:
+                    has = "was started without it" if self.settings.get(name) is None else f"has {self.settings[name]}"
                     raise ValueError(
-                        f"--{name.replace('_', '-')} is {run_format.plain(value)}, but the run in {self.out} has "
-                        f"{self.settings.get(name)}. Leave it out to resume, or start a new run in another --out."
+                        f"--{name.replace('_', '-')} is {run_format.plain(value)}, but the run in {self.out} {has}. "
+                        "Leave it out to resume, or start a new run in another --out."
                     )
-        self.given = overridden(self.given, given)
-        self.settings = overridden(self.settings, given) if self.checkpoint else complete(self.given)
+            self.given = overridden(self.given, {name: given[name] for name in CHANGEABLE if name in given})
+            self.settings = overridden(self.settings, given)
+        else:
+            self.given = overridden(self.given, given)
+            self.settings = complete(self.given)
+        if self.out and self.provisional:
+            run_format.write_record(self.out, self.given, self.settings)
         return self.settings
 
 
 def overridden(old: Settings, new: Settings) -> Settings:
-    """A new budget of any kind replaces the whole of the old one."""
-    rebudgeted = any(new.get(name) for name in BUDGETS)
-    return {name: value for name, value in old.items() if not (rebudgeted and name in BUDGETS)} | new
+    replaced = {name for group in RIVALS if any(map(new.get, group)) for name in group}
+    return {name: value for name, value in old.items() if name not in replaced} | new
 
 
 @contextmanager
-def open_run(out: StrPath | None, resume: bool = False, overwrite: bool = False, look: bool = False) -> Iterator[Run]:
+def open_run(
+    out: StrPath | None, resume: bool = False, overwrite: bool = False, look: bool = False, command: str = "train"
+) -> Iterator[Run]:
     """Joins the other processes, if any, and holds the folder's lock. To only `look` takes no lock."""
     if resume and out is None:
         raise ValueError("--resume needs --out, the folder of the run.")
@@ -66,8 +78,16 @@ def open_run(out: StrPath | None, resume: bool = False, overwrite: bool = False,
             if not look:
                 stack.enter_context(run_format.locked(run.out))
                 run_format.check_destination(run.out, resume, overwrite)
+                run.provisional = not (run.out / run_format.RECORD).exists()
             if resume and (run.out / run_format.RECORD).exists():
                 run.given, run.settings = run_format.read_record(run.out)
                 run.checkpoint = checkpoints.latest(run.out)
+                if (began := "finetune" if "lora" in run.settings else "train") != command:
+                    raise ValueError(f"The run in {run.out} goes on with rustingbrain {began}, which began it.")
         run.checkpoint, run.given, run.settings = run.world.broadcast((run.checkpoint, run.given, run.settings))
-        yield run
+        try:
+            yield run
+        except Exception:
+            if run.out and run.provisional:  # a run that was refused leaves nothing
+                run_format.remove_record(run.out)
+            raise

@@ -16,7 +16,7 @@ from typing import Any
 from ..checks import whole_number
 from ..formats import checkpoints, tensors
 from ..formats import run as run_format
-from ..formats.metrics import MetricsLog
+from ..formats.metrics import Line, MetricsLog
 from ..models.transformer import Transformer
 from ..training import loop
 from ..training.loop import History, TrainingData
@@ -73,12 +73,13 @@ def run_training(
     log, out = None, run.out if world.rank == 0 else None
     if out:
         run_format.begin(out, run.given, run.settings, afresh=not run.checkpoint)
+        run.provisional = False
         log = MetricsLog(out, history.steps)
     facts = {"data": data.fingerprint, "machine": machine, "micro_batch_size": plan.micro_batch_size}
     save = partial(_save_checkpoint, out, trainer, history, facts, save_model, settings.keep) if run.out else None
     with _stop_signals(saving=save is not None) as received, progress_bar(progress) as show:
 
-        def report(lines: list[loop.Line]) -> None:
+        def report(lines: list[Line]) -> None:
             show(history.spent, _status(history))
             if log:
                 with _survived("Metrics are not being written"):
@@ -111,6 +112,10 @@ def _read_checkpoint(checkpoint: Path, data: TrainingData, settings: RunSettings
     if step > settings.most_steps:
         flag = "--steps" if settings.most_steps == settings.steps else "--tokens"
         raise ValueError(f"{flag} ends the run at step {settings.most_steps:,}, but it has reached step {step:,}.")
+    if history.spent < 1 and settings.minutes and history.seconds >= 60 * settings.minutes:
+        raise ValueError(
+            f"--minutes is the whole run's time, and it has had {history.seconds / 60:.3g} already. Give more."
+        )
     return history, stored
 
 

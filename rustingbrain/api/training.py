@@ -7,6 +7,7 @@ from typing import Any
 from ..backends import choose_backend, choose_dtype
 from ..checks import known_names, whole_number
 from ..data.text import Paths, StrPath, standard_library_sources
+from ..data.tokenizer import N_BYTES, Tokenizer
 from ..models import presets
 from ..models.config import LmConfig, RopeScaling
 from ..models.transformer import Layers
@@ -69,11 +70,10 @@ def train(
         else:
             plan_memory(Layers(replace(shape, vocab_size=min(shape.vocab_size, 256))), device, dtype, how, run.world)
             corpus = read_corpus(run, chosen["tokenizer"], shape.vocab_size, progress)
-            if "vocab_size" not in run.given or corpus.tokenizer.vocab_size < shape.vocab_size:
-                shape = replace(shape, vocab_size=corpus.tokenizer.vocab_size)
+            shape = _with_vocabulary(shape, corpus.tokenizer.vocab_size, run.given)
             plan_memory(Layers(shape), device, dtype, how, run.world)
             lm = TransformerLm(shape, device, where.precision, where.seed)
-        lm.backend_reason = reason
+        lm.backend_reason, chosen["vocab_size"] = reason, lm.config.vocab_size
         history = fit_corpus(lm, corpus, how, run, progress)
     if history.interrupted or run.world.rank:
         return Trained(lm, history, "", run.out, run.world.rank)
@@ -87,13 +87,15 @@ def plan(
 ) -> Settings:
     """What `train` would do with these settings: parameter counts and the memory plan, in bytes for each process.
 
-    It reads no text and builds no model, so the vocabulary is the largest that the settings allow.
+    It reads no text and builds no model, so a vocabulary that is yet to be learnt counts as the largest allowed.
     """
     with open_run(out, resume, look=True) as run:
         chosen = run.settle(_given((), False, config, settings), _completed)
         shape, how, where = _groups(chosen)
-        if chosen["tokenizer"] in ("byte", "char") and "vocab_size" not in run.given:
-            shape = replace(shape, vocab_size=256)
+        if not run.checkpoint and (tokenizer := chosen["tokenizer"]) != "bpe":
+            if tokenizer not in ("byte", "char") and not isinstance(tokenizer, Tokenizer):
+                tokenizer = Tokenizer.load(tokenizer)
+            shape = _with_vocabulary(shape, getattr(tokenizer, "vocab_size", N_BYTES), run.given)
         device = choose_backend(*run.world.placement(where.backend, where.threads))[0]
         dtype, layers = choose_dtype(device, where.precision), Layers(shape)
         memory = plan_memory(layers, device, dtype, how, run.world)
@@ -137,6 +139,8 @@ def _completed(given: Settings) -> Settings:
     defaults["seq_len"] = given.get("max_seq_len", defaults["max_seq_len"])
     if "n_heads" in given and whole_number("n_heads", given["n_heads"]) % defaults["n_kv_heads"]:
         defaults["n_kv_heads"] = None
+    if given.get("n_experts") == 0:
+        defaults["expert_d_ff"] = None
     settings = defaults | given
     return settings | schema.values(*_groups(settings), schema.pick(TextSettings, settings))
 
@@ -144,6 +148,11 @@ def _completed(given: Settings) -> Settings:
 def _groups(settings: Settings) -> tuple[LmConfig, RunSettings, ModelSettings]:
     shape = schema.pick(LmConfig, settings)
     return shape, schema.pick(RunSettings, settings).completed(shape), schema.pick(ModelSettings, settings)
+
+
+def _with_vocabulary(shape: LmConfig, n_tokens: int, given: Settings) -> LmConfig:
+    """The tokenizer's size. A smaller one that the user gave stays, and is refused with the model."""
+    return replace(shape, vocab_size=min(n_tokens, given.get("vocab_size", n_tokens)))
 
 
 def _opening(corpus: Corpus, wanted: str | None, most_tokens: int) -> str:

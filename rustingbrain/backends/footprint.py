@@ -12,14 +12,14 @@ Shape = tuple[int, ...]
 class Footprint:
     """Of the portable kernels, in the host's memory."""
 
-    def free(self) -> int:
-        """What this process could still take."""
+    def free(self, n_processes: int = 1) -> int:
+        """What this process could still take, as one of so many on the machine."""
         import psutil
 
-        limits = [limit - self.held() for limit in _container_limits()]
+        limits = [limit // n_processes - self.held() for limit in _container_limits()]
         if hasattr(psutil, "RLIMIT_AS") and (cap := psutil.Process().rlimit(psutil.RLIMIT_AS)[0]) > 0:  # ulimit -v
             limits.append(cap - psutil.Process().memory_info().vms)
-        return max(0, min([psutil.virtual_memory().available, *limits]))
+        return max(0, min([psutil.virtual_memory().available // n_processes, *limits]))
 
     def held(self) -> int:
         """What this process has taken."""
@@ -27,8 +27,6 @@ class Footprint:
 
         return psutil.Process().memory_info().rss
 
-    shared = True
-    """The processes on one machine draw on the same memory."""
     runtime = 0
     """The least that a process holds once its kernels are loaded."""
 

@@ -5,6 +5,7 @@ import warnings
 
 import typer
 
+from ..api.progress import say
 from . import bench, finetune, generate, machine, models, plot, tables, train
 from .output import printable
 
@@ -29,7 +30,7 @@ app.command()(bench.bench)
 
 
 def _say(kind: str, message: object) -> None:
-    print(f"{kind}: {printable(' '.join(str(message).splitlines())) or type(message).__name__}", file=sys.stderr)
+    say(f"{kind}: {printable(' '.join(str(message).splitlines())) or type(message).__name__}")
 
 
 def main() -> None:

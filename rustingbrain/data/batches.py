@@ -4,14 +4,15 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ..backends.operands import IGNORED
 
-Batch: TypeAlias = tuple[np.ndarray, np.ndarray]
+Batch: TypeAlias = tuple[Any, np.ndarray]
+"""Inputs, as an array or Packed, and targets."""
 
 _BLOCK = 1024
 """Windows whose places are worked out together."""
@@ -112,10 +113,3 @@ def sample_windows(tokens: np.ndarray, seq_len: int, most_tokens: int) -> Batch:
     places = np.arange(0, n, stride * seq_len)[:, None] + np.arange(seq_len + 1)
     ids, real = tokens[np.minimum(places, n)].astype(np.int32), places[:, 1:] <= n
     return np.where(real, ids[:, :-1], 0), np.where(real, ids[:, 1:], IGNORED)
-
-
-def spread_sample(batch: tuple[np.ndarray, np.ndarray], most_tokens: int) -> tuple[np.ndarray, np.ndarray]:
-    """Evenly spaced windows of about most_tokens in all, or every window if they are fewer."""
-    inputs, targets = batch
-    stride = -(-inputs.size // most_tokens)
-    return np.ascontiguousarray(inputs[::stride]), np.ascontiguousarray(targets[::stride])

@@ -7,6 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from ..extras import install_line
 from .sources import find_files, format_of
 from .text import PART, Paths, all_empty, json_lines, text_parts
 
@@ -70,7 +71,7 @@ def _parquet(file: Path, encoding: str, field: str) -> Iterator[Iterator[str]]:
         import pyarrow
         from pyarrow import parquet
     except ImportError:
-        raise ValueError('Parquet needs pyarrow. In the rustingbrain checkout, run: pip install ".[tables]"') from None
+        raise ValueError(f"Parquet needs pyarrow. Run: {install_line('tables')}") from None
     with file.open("rb") as stream:
         try:
             # With a buffer it reads page by page. Otherwise it holds a whole row group, which may be the whole file.

@@ -110,10 +110,7 @@ def check_destination(folder: Path, base: str | None, overwrite: bool) -> None:
         if VERSION_KEY in stored.metadata:
             stored.unread.clear()
             return
-    raise FileExistsError(
-        f"{folder} holds something else ({names[0]}{', ...' * (len(names) > 1)}). Choose a new or empty folder, "
-        "or pass overwrite=True to write the adapter's files into it."
-    )
+    raise destination.occupied(folder, names)
 
 
 def save(

@@ -47,10 +47,7 @@ def check_destination(folder: Path, overwrite: bool, replace_model: bool = True)
     if overwrite or not (names := destination.contents(folder)):
         return
     if not _holds_model(folder):
-        raise FileExistsError(
-            f"{folder} holds something else ({names[0]}{', ...' * (len(names) > 1)}). Choose a new or empty folder, "
-            "or pass --overwrite (overwrite=True in Python) to write the model's files into it."
-        )
+        raise destination.occupied(folder, names)
     if not replace_model:
         raise FileExistsError(
             f"{folder} already holds a model. Choose another --out, or pass --overwrite to replace it."

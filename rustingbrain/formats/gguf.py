@@ -10,6 +10,7 @@ import numpy as np
 
 from ..checks import one_of, whole_number
 from ..data.tokenizer import Tokenizer
+from ..extras import install_line
 from ..models.config import LmConfig
 from ..models.transformer import Block, Transformer, rope_speeds
 from ..nn import lora
@@ -18,7 +19,7 @@ from . import destination, gguf_vocabulary
 try:
     import gguf
 except ImportError:
-    raise ValueError('Exporting needs the gguf package: run pip install ".[gguf]" in the checkout.') from None
+    raise ValueError(f"Exporting needs the gguf package. Run: {install_line('gguf')}") from None
 
 TYPES = ("q8_0", "f16")
 BLOCK = 32

@@ -11,6 +11,7 @@ from .events import EventFile
 FILE, EVENTS = "metrics.jsonl", "tensorboard"
 
 Line = dict[str, Any]
+"""What was measured at one step."""
 
 
 def _whole_lines(run: Path) -> Iterator[tuple[Line, int]]:

@@ -43,15 +43,29 @@ def locked(run: Path) -> Iterator[None]:
 def check_destination(run: Path, resume: bool, overwrite: bool) -> None:
     if resume and overwrite:
         raise ValueError("--resume goes on with a run and --overwrite discards it; give one of the two.")
-    if not (run / RECORD).exists():
+    names = {*destination.contents(run)}
+    if resume and RECORD in names:
+        if checkpoints.UNFINISHED not in names and not checkpoints.latest(run):
+            raise FileNotFoundError(
+                f"The run in {run} has ended, and its checkpoints are gone. rustingbrain finetune trains its model on."
+            )
+    elif not _holds_run(run):
         folder.check_destination(run, overwrite, replace_model=False)
-        if taken := {checkpoints.FOLDER, metrics.FILE, metrics.EVENTS} & {*destination.contents(run)}:
+        if taken := {RECORD, checkpoints.FOLDER, metrics.FILE, metrics.EVENTS} & names:
             raise FileExistsError(f"{run / min(taken)} belongs to no run of ours. Move it, or choose another --out.")
-    elif not resume and not overwrite:
+    elif not overwrite and names != {RECORD, checkpoints.UNFINISHED}:  # with only these, there is nothing to lose
         raise FileExistsError(
             f"{run} already holds a run. Pass --resume to go on with it or --overwrite to replace it, "
             "or choose another --out."
         )
+
+
+def _holds_run(run: Path) -> bool:
+    try:
+        read_record(run)
+        return True
+    except (OSError, ValueError):
+        return False
 
 
 def plain(value: Any) -> Any:
@@ -73,15 +87,24 @@ def read_record(run: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         return dict(record["given"]), dict(record["settings"])
 
 
+def write_record(run: Path, given: dict[str, Any], settings: dict[str, Any]) -> None:
+    with destination.staged(run, (checkpoints.UNFINISHED, RECORD)) as staging:
+        checkpoints.write_json(staging / RECORD, plain({"given": given, "settings": settings}))
+        (staging / checkpoints.UNFINISHED).write_text("This run has not ended. Its latest checkpoint stands for it.\n")
+
+
+def remove_record(run: Path) -> None:
+    for name in (RECORD, checkpoints.UNFINISHED):
+        (run / name).unlink(missing_ok=True)
+
+
 def begin(run: Path, given: dict[str, Any], settings: dict[str, Any], afresh: bool) -> None:
     """Records the settings, and clears away what a killed run, or with `afresh` an earlier one, left."""
     if afresh:
-        if (run / checkpoints.FOLDER).exists():
-            checkpoints.remove(run / checkpoints.FOLDER)
+        for checkpoint in checkpoints.listed(run):
+            checkpoints.remove(checkpoint)
         shutil.rmtree(run / metrics.EVENTS, ignore_errors=True)
     for place in (run, run / checkpoints.FOLDER):
         for leftover in place.glob(f"{destination.STAGING_PREFIX}*/"):
             shutil.rmtree(leftover, ignore_errors=True)
-    with destination.staged(run, (RECORD, checkpoints.UNFINISHED)) as staging:
-        checkpoints.write_json(staging / RECORD, plain({"given": given, "settings": settings}))
-        (staging / checkpoints.UNFINISHED).write_text("This run has not ended. Its latest checkpoint stands for it.\n")
+    write_record(run, given, settings)

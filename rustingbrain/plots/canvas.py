@@ -2,12 +2,14 @@
 
 from typing import Any
 
+from ..extras import install_line
+
 
 def new_figure(width: float, height: float) -> Any:
     try:
         from matplotlib.figure import Figure
     except ImportError:
-        raise ValueError('Pictures need Matplotlib: run pip install ".[plots]" in the checkout.') from None
+        raise ValueError(f"Pictures need Matplotlib. Run: {install_line('plots')}") from None
     return Figure((width, height), layout="constrained")
 
 

@@ -5,19 +5,16 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
+from ..data.batches import Batch
+from ..formats.metrics import Line
 from .evaluation import expert_load
 from .schedules import WarmupCosine, WarmupStableDecay
 from .settings import RunSettings
 from .trainer import Loss, Trainer
 from .world import World
-
-Batch = tuple[Any, np.ndarray]
-Line = dict[str, Any]
-"""What was measured at one step."""
 
 WARMUP_SHARE, MUON_WARMUP_SHARE, MOST_WARMUP = 0.15, 0.02, 1000
 DECAY_SHARE = 0.6
@@ -167,7 +164,10 @@ def run(
             line["expert_load"] = expert_load(trainer.model, *sample, LOAD_TOKENS)
         report([its_line for _, its_line in unread])
         if save and (due or ending):
-            save(None if ending else history.val_losses.get(step))
+            rank = history.val_losses.get(step)
+            if history.spent >= 1 and data.validation:  # on the same sample as the others, in case the run is extended
+                rank = trainer.evaluate(*data.validation(_sample_tokens(history, targets.size)))
+            save(rank)
             saved = history.seconds
         unread.clear()
         reported, resumed, resumed_tokens = history.seconds, time.perf_counter(), history.tokens
@@ -181,6 +181,10 @@ def _tokens_to_validate(history: History, batch_tokens: int) -> int:
     """A token costs a third as much to validate as to train, so validations take about 3% of a run."""
     if history.spent >= 1:
         return min(max(WHOLE_VALIDATION, history.tokens // 10), MOST_VALIDATED)
+    return _sample_tokens(history, batch_tokens)
+
+
+def _sample_tokens(history: History, batch_tokens: int) -> int:
     history.sample_tokens = history.sample_tokens or min(max(history.tokens // 10, batch_tokens), MOST_SAMPLED)
     return history.sample_tokens
 

@@ -56,7 +56,7 @@ def plan_memory(
     """
     count, footprint = _Count(model, backend, dtype, settings, world), backend.footprint
     built = count.fixed["weights"] if isinstance(model, Model) else 0
-    free, held = footprint.free() // (world.local_size if footprint.shared else 1), footprint.held()
+    free, held = footprint.free(world.local_size), footprint.held()
     runtime, available = max(footprint.runtime, held - built), min(world.gather_all(free + held))
     for micro_batch_size, recompute in _choices(count, backend, settings, most):
         parts = count.fixed | count.of_step(micro_batch_size, recompute) | {"runtime": runtime}

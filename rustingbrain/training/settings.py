@@ -88,9 +88,15 @@ class RunSettings:
         seq_len = self.seq_len or min(config.max_seq_len, LONGEST_DEFAULT)
         optimizer = faster_optimizer(config, self.batch_size * seq_len) if self.optimizer is None else self.optimizer
         chosen = replace(self, steps=steps, seq_len=seq_len, optimizer=optimizer)
-        if self.lr is None and isinstance(optimizer, str):
+        if chosen.lacks_rate:
             chosen = replace(chosen, lr=default_learning_rate(config.d_model, chosen.uses_muon))
         return replace(chosen, schedule=self.schedule or ("wsd" if chosen.uses_muon else "cosine"))
+
+    @property
+    def lacks_rate(self) -> bool:
+        """An Optimizer brings its own rate, and a dict of arguments may."""
+        named = isinstance(self.optimizer, str) or (isinstance(self.optimizer, dict) and "lr" not in self.optimizer)
+        return named and self.lr is None
 
     @cached_property
     def uses_muon(self) -> bool:

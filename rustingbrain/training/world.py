@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from ..backends import Backend
 from ..backends.collectives import Collectives
 from ..backends.placement import place
+from ..extras import install_line
 
 T = TypeVar("T")
 
@@ -57,8 +58,8 @@ class World:
             from mpi4py import MPI
         except (ImportError, RuntimeError) as error:  # the latter if mpi4py finds no MPI library
             raise ValueError(
-                f"{expected} processes were launched, and would each train alone without MPI: "
-                'run pip install ".[mpi]" in the checkout, or start one process.'
+                f"{expected} processes were launched, and would each train alone without MPI. "
+                f"Start one process, or run: {install_line('mpi')}"
             ) from error
         if MPI.COMM_WORLD.size != expected:
             raise ValueError(

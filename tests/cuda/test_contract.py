@@ -108,14 +108,14 @@ except BackendUnavailableError as error:
     print(error, [name for name in ("cupy", "nvmath", "triton") if name in sys.modules])
 """
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
-    assert re.fullmatch(r'No usable GPU: no NVIDIA driver .*pip install "\.\[cuda13\]".* \[\]\n', printed.stdout)
+    assert re.fullmatch(r"No usable GPU: no NVIDIA driver .*pip install .*\[cuda13\].* \[\]\n", printed.stdout)
     assert not printed.stderr
 
 
 @without_a_driver
 def test_cupys_own_error_becomes_the_friendly_one(monkeypatch):
     monkeypatch.setattr(device, "driver_version", lambda: 13000)
-    with pytest.raises(BackendUnavailableError, match=r"did not start \(cudaErrorInsufficientDriver.*\.\[cuda13\]"):
+    with pytest.raises(BackendUnavailableError, match=r"did not start \(cudaErrorInsufficientDriver.*\[cuda13\]"):
         get_backend("cuda")
 
 
@@ -123,7 +123,7 @@ def test_cupys_own_error_becomes_the_friendly_one(monkeypatch):
 def test_the_advice_names_the_extra_that_suits_the_driver(monkeypatch, driver, extra):
     monkeypatch.setattr(device, "driver_version", lambda: driver)
     monkeypatch.setitem(sys.modules, "cupy", None)
-    with pytest.raises(BackendUnavailableError, match=re.escape(f'pip install ".[{extra}]"')):
+    with pytest.raises(BackendUnavailableError, match=rf"pip install .*\[{extra}\]"):
         get_backend("cuda")
 
 

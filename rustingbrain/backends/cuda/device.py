@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...extras import install_line
 from ..base import BackendUnavailableError
 from ..collectives import Collectives, Owned
 from ..operands import BFLOAT16, FLOAT32, FLOAT64, Array, wide_dtype
@@ -124,7 +125,7 @@ class Device:
     def __init__(self, index: int) -> None:
         self.driver = driver_version()
         extra = "cuda12" if 0 < self.driver < 13000 else "cuda13"
-        install = f'run pip install ".[{extra}]" in the checkout, or use backend="cpu".'
+        install = f'run {install_line(extra)} or use backend="cpu".'
         if self.driver < 12000:
             reason = "the NVIDIA driver is older than CUDA 12" if self.driver else "no NVIDIA driver was found"
             raise BackendUnavailableError(reason, f"Install a current driver and {install}")

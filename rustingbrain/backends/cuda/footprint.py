@@ -6,12 +6,11 @@ from .device import Device
 
 
 class CupyFootprint(Footprint):
-    shared = False
-
     def __init__(self, device: Device) -> None:
         self._device = device
 
-    def free(self) -> int:
+    def free(self, n_processes: int = 1) -> int:
+        """Each process has a card of its own."""
         self.release()
         return self._device.free_bytes()
 

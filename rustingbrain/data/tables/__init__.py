@@ -2,9 +2,11 @@
 
 from importlib.util import find_spec
 
-if _missing := [library for library in ("pandas", "pyarrow", "openpyxl") if find_spec(library) is None]:
-    raise ValueError(f'Tables need {", ".join(_missing)}. In the rustingbrain checkout, run: pip install ".[tables]"')
+from ...extras import install_line
 
-import pandas as pd  # other rooms take it from here, so that the check above comes first
+if _missing := [library for library in ("pandas", "pyarrow", "openpyxl") if find_spec(library) is None]:
+    raise ValueError(f"Tables need {', '.join(_missing)}. Run: {install_line('tables')}")
+
+import pandas as pd  # other modules take it from here, so that the check above comes first
 
 __all__ = ["pd"]
