@@ -176,7 +176,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help=f"comma-separated, of: {', '.join(PARTS)}")
     parser.add_argument("--rehearse", action="store_true", help="toy sizes on the CPU; the figures mean nothing")
-    parser.add_argument("--minutes", type=float, default=9.5, help="what is not done by then is reported as such")
+    parser.add_argument("--minutes", type=float, default=7.5, help="what is not done by then is reported as such")
     parser.add_argument("--out", type=Path, default=Path("runs/gpu-report.json"))
     options = parser.parse_args()
     chosen = options.only.replace(",", " ").split() or PARTS

@@ -77,6 +77,7 @@ class NetworkClassifier(ClassifierMixin, _Estimator):
     """
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train a new network on labels of any type."""
         x, y = validate_data(self, X, y, dtype=FLOATS)
         check_classification_targets(y)
         self.classes_, indices = np.unique(y, return_inverse=True)
@@ -86,9 +87,11 @@ class NetworkClassifier(ClassifierMixin, _Estimator):
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:
+        """[rows, classes], in the order of `classes_`."""
         return self._outputs(X)
 
     def predict(self, X: Any) -> np.ndarray:
+        """Each row's likeliest label."""
         best = self._outputs(X).argmax(axis=1)
         return self.classes_[best]
 
@@ -100,6 +103,7 @@ class NetworkRegressor(RegressorMixin, _Estimator):
     """
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train a new network on one target or several."""
         x, y = validate_data(self, X, y, dtype=FLOATS, multi_output=True, y_numeric=True)
         weights = checked_weights(sample_weight, len(x))
         self.mean_ = np.average(y, axis=0, weights=weights)
@@ -109,6 +113,7 @@ class NetworkRegressor(RegressorMixin, _Estimator):
         return self
 
     def predict(self, X: Any) -> np.ndarray:
+        """In the shape and the units of the targets."""
         return self._outputs(X).reshape(-1, *self.mean_.shape) * self.scale_ + self.mean_
 
     def __sklearn_tags__(self) -> Any:

@@ -110,6 +110,7 @@ class TableModel:
 
     @classmethod
     def from_section(cls, network: Network, section: dict[str, Any]) -> "TableModel":
+        """From what `save` put in config.json."""
         inputs, target = list(map(columns.from_json, section["inputs"])), columns.from_json(section["target"])
         model = cls(network, inputs, target, section["report"])
         sizes, n_classes = network.config.sizes, target.width if isinstance(target, Category) else 0
@@ -131,6 +132,7 @@ class TableModel:
         return values.round(DIGITS - math.ceil(math.log10(self.target.scale)))
 
     def scores(self, actual: np.ndarray, answers: np.ndarray) -> dict[str, Any]:
+        """What `evaluate` returns, for class indices or numbers."""
         if self.classes is None:
             return metrics.regression(actual, answers)
         return metrics.classification(actual, answers, len(self.classes))

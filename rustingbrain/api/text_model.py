@@ -18,6 +18,7 @@ class TextModel(Transformer):
 
     @property
     def tokenizer(self) -> Tokenizer | None:
+        """Set by `fit` and `rb.load`. You may assign one that fits the vocabulary."""
         return self._tokenizer
 
     @tokenizer.setter

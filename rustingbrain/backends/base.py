@@ -311,14 +311,21 @@ class Backend(ABC):
         """Cross-entropy of x @ head.T, forward and (unless dx is None) backward, a chunk of rows at a time."""
         rows = len(x)
         n_chunks = -(-rows * head.shape[0] * x.dtype.itemsize // self.logits_bytes)
-        size = -(-rows // n_chunks)
+        size = -(-rows // (n_chunks * self._row_multiple)) * self._row_multiple
         for start in range(0, rows, size):
             chunk = slice(start, start + size)
-            logits = self.dense(x[chunk], head)
-            self.cross_entropy(logits, targets[chunk], losses[chunk], dx is not None)
+            logits = self._scored_logits(x[chunk], head, targets[chunk], losses[chunk], dx is not None)
             if dx is not None:
                 self.dense_backward(logits, x[chunk], head, dhead, None, dx[chunk])
             del logits
+
+    _row_multiple = 1
+    """Of the rows in such a chunk."""
+
+    def _scored_logits(self, x: Array, head: Weight, targets: Array, losses: Array, gradient: bool) -> Array:
+        logits = self.dense(x, head)
+        self.cross_entropy(logits, targets, losses, gradient)
+        return logits
 
     # Update. Each one leaves flat.gradients zero and flat.rounded current, and changes nothing else if skipped.
     # Moments are wide or bfloat16. The latter are rounded up or down by a hash of the number of updates and of the

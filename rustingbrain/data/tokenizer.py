@@ -110,6 +110,7 @@ class Tokenizer(Encoder):
             raise ValueError(f"{file} is damaged or no tokenizer: {error}") from None
 
     def save(self, folder: Path) -> None:
+        """Write tokenizer.json and its settings into a folder that exists."""
         (folder / "tokenizer.json").write_text(self.inner.to_str(), "utf-8")
         self.settings.write(folder, self._named_tokens, self.special_ids)
 
@@ -143,6 +144,7 @@ class Tokenizer(Encoder):
 
     @property
     def chat_template(self) -> str | None:
+        """The Jinja source that `encode_chat` renders."""
         return self.settings.chat_template
 
     def for_chat(self, template: str | None = None) -> "Tokenizer":
@@ -201,9 +203,11 @@ class Tokenizer(Encoder):
 
     @property
     def vocab_size(self) -> int:
+        """One more than the largest id."""
         return int(self.ids[-1]) + 1
 
     def decode(self, ids: Iterable[int]) -> str:
+        """The text of the ids, special tokens included."""
         return self.inner.decode([int(i) for i in ids], skip_special_tokens=False)
 
     def n_bytes(self, token: int) -> int:

@@ -114,6 +114,7 @@ class LmConfig:
 
     @property
     def heads(self) -> "Heads":
+        """The attention's sizes, with defaults filled in."""
         from ..backends.operands import Heads  # here, so that the command line lists the fields without NumPy
 
         head_dim = self.head_dim or self.d_model // self.n_heads
@@ -121,15 +122,19 @@ class LmConfig:
 
     @property
     def hidden(self) -> int:
+        """d_ff, or its default."""
         return self.d_ff or -(-self.d_model // 24) * 64
 
     @property
     def expert_hidden(self) -> int:
+        """expert_d_ff, or its default."""
         return self.expert_d_ff or self.hidden
 
     @property
     def renormalises(self) -> bool:
+        """renormalise_gates, or its default."""
         return self.experts_per_token > 1 if self.renormalise_gates is None else bool(self.renormalise_gates)
 
     def has_experts(self, layer: int) -> bool:
+        """Layers count from 0."""
         return self.n_experts > 0 and (self.moe_layers is None or layer in self.moe_layers)

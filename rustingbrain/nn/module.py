@@ -84,6 +84,7 @@ class Module:
 
     @property
     def n_parameters(self) -> int:
+        """Shared weights count once."""
         return sum(parameter.size for parameter in self.parameters().values())
 
 
@@ -134,6 +135,7 @@ class Model(Module):
 
     @property
     def precision(self) -> str:
+        """Of activations and matrix operands, such as "bfloat16" or "float32"; never auto."""
         return self.dtype.name
 
     @property

@@ -26,7 +26,8 @@ class Optimizer(ABC):
         """The names of the buffers that it keeps for a parameter."""
 
     @abstractmethod
-    def update(self, backend: Backend, shard: Shard, controls: Array, status: Array) -> None: ...
+    def update(self, backend: Backend, shard: Shard, controls: Array, status: Array) -> None:
+        """One step on a shard. The rate is in `controls`, and the outcome of clipping in `status`."""
 
 
 @dataclass(frozen=True)

@@ -186,6 +186,7 @@ class Trainer:
 
     @property
     def skipped_in_a_row(self) -> int:
+        """How many of the latest steps had no finite gradient."""
         return int(self._read(Status.SKIPPED_IN_A_ROW))
 
     def _read(self, place: Status) -> float:

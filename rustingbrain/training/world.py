@@ -77,13 +77,16 @@ class World:
         return [value] if self.size == 1 else self._all.gather(value) or []
 
     def gather_all(self, value: T) -> list[T]:
+        """Every process's value, by rank, on all of them."""
         return [value] if self.size == 1 else self._all.allgather(value)
 
     def barrier(self) -> None:
+        """Wait for all the others."""
         if self.size > 1:
             self._all.Barrier()
 
     def connect(self, backend: Backend) -> Collectives | None:
+        """What moves the backend's arrays between the processes, if there are several."""
         return None if self.size == 1 else backend.connect(self._all)
 
     def placement(

@@ -10,8 +10,6 @@ from .launch import cdiv, load_wide, my_tile, row_tile
 
 WIDEST_BLOCK = 8192
 """Large programs keep few rows in flight, so that the second pass over a row finds it in the L2 cache."""
-ROW_MULTIPLE = 8
-"""Rows are the inner axis of the head's gradient, which cuBLAS wants aligned as well."""
 
 
 @triton.jit
@@ -55,6 +53,9 @@ def _cross_entropy(
 
 
 class LossKernels(DenseKernels):
+    _row_multiple = 8
+    """Rows are the inner axis of the head's gradient, which cuBLAS wants aligned as well."""
+
     def cross_entropy(self, logits: Array, targets: Array, losses: Array, gradient: bool) -> None:
         self._padded_cross_entropy(logits, logits.shape[1], targets, losses, gradient)
 
@@ -63,16 +64,7 @@ class LossKernels(DenseKernels):
         grid = (cdiv(rows, tile["ROWS"]),)
         self.launch(_cross_entropy, grid, logits, targets, losses, rows, VOCAB=vocab, GRADIENT=gradient, **tile)
 
-    def vocabulary_loss(
-        self, x: Array, head: Weight, targets: Array, losses: Array, dhead: Array | None, dx: Array | None
-    ) -> None:
-        rows, vocab = len(x), head.shape[0]
-        n_chunks = cdiv(rows * vocab * x.itemsize, self.logits_bytes)
-        size = cdiv(rows, n_chunks * ROW_MULTIPLE) * ROW_MULTIPLE
-        for start in range(0, rows, size):
-            chunk = slice(start, start + size)
-            logits = self.padded_dense(x[chunk], head, x.dtype)
-            self._padded_cross_entropy(logits, vocab, targets[chunk], losses[chunk], dx is not None)
-            if dx is not None:
-                self.dense_backward(logits, x[chunk], head, dhead, None, dx[chunk])
-            del logits
+    def _scored_logits(self, x: Array, head: Weight, targets: Array, losses: Array, gradient: bool) -> Array:
+        logits = self.padded_dense(x, head, x.dtype)
+        self._padded_cross_entropy(logits, head.shape[0], targets, losses, gradient)
+        return logits
