@@ -131,8 +131,8 @@ def test_storing(door, tmp_path, saved, name, scale):
         door(title, lambda: rb.load(out), None, "transformers", opened)
     else:
         floor = "reading it and saving", lambda: ([f.read_bytes() for f in out.glob("checkpoints/*/*")], lm.save(out))
-        cold = command("train", "--out", out, "--resume")
-        door(title, lambda: rb.train((), out, resume=True, progress=False), cold, *floor)
+        cold = command("train", "--out", out, "--resume")  # which also writes a sample
+        door(title, lambda: lm.fit(text, out=out, resume=True, progress=False), cold, *floor)
 
 
 @each_scale

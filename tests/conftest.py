@@ -1,4 +1,5 @@
 import random
+import signal
 import sys
 
 import pytest
@@ -14,6 +15,12 @@ def _token_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RUSTINGBRAIN_TOKEN_CACHE", str(tmp_path_factory.mktemp("tokens")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _ctrl_c():
+    """A shell makes a background job ignore it, and subprocesses would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -27,7 +27,7 @@ def test_snippets(page, story, tmp_path, monkeypatch):
 
 
 def test_the_reference_has_every_public_name_and_each_has_a_docstring():
-    assert set(re.findall(r"`rb\.(\w+)", (ROOT / "docs/api.md").read_text("utf-8"))) == {*dir(rb), "NAME"}
+    assert set(re.findall(r"`rb\.(\w+)", (ROOT / "docs/api.md").read_text("utf-8"))) == {*dir(rb)}
     public = [getattr(rb, name) for name in dir(rb)]
     public += [getattr(module, name) for module in (rb.nn, rb.plots) for name in module.__all__]
     assert [x.__name__ for x in public if not x.__doc__ or x.__doc__.startswith(f"{x.__name__}(")] == []

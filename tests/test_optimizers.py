@@ -220,7 +220,7 @@ def test_each_process_keeps_about_its_share_of_the_moments(optimizer):
     [
         (dict(preset="small"), ("muon", "wsd", 0.035 / 384**0.5)),
         (dict(preset="small", batch_size=2), ("adamw", "cosine", 0.3 / 384)),
-        (dict(preset="moe"), ("adamw", "cosine", 0.3 / 384)),
+        (dict(preset="moe"), ("muon", "wsd", 0.035 / 384**0.5)),
         (dict(preset="moe", optimizer="muon", schedule="cosine", lr=0.01), ("muon", "cosine", 0.01)),
     ],
     ids=str,

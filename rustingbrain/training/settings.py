@@ -21,8 +21,8 @@ SCHEDULES = ("cosine", "wsd")
 MOST_STEP_TOKENS = 1 << 26
 LONGEST_DEFAULT = 2048
 """Published models take sequences of up to 131,072 tokens, which nobody trains on unasked."""
-MOST_MUON_COST = 0.6
-"""Muon needs a half to two thirds of AdamW's steps, so it pays while its products are under this share of the rest."""
+MOST_MUON_COST = 1.5
+"""Muon's products as a multiple of the model's. At 1.3, which is the `moe` preset's, it still wins by the clock."""
 
 
 def default_learning_rate(d_model: int, muon: bool = False) -> float:
