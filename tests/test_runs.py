@@ -197,7 +197,7 @@ def test_checkpoints_follow_the_clock_by_default(corpus, tmp_path, monkeypatch, 
 
 def test_resume_names_a_conflict_and_takes_a_larger_budget(run, corpus, tmp_path):
     out = tmp_path / "run"
-    run("train", corpus, "--out", out, "--steps", 20, *flags(SMALL))
+    run("train", corpus, "--out", out, "--steps", 20, "--optimizer", "adamw", *flags(SMALL))
     assert "--resume" in run("train", corpus, "--out", out, code=1).err
     assert "--lr is 0.5" in run("train", "--out", out, "--resume", "--lr", 0.5, code=1).err
     assert "--d-model is 64" in run("train", "--out", out, "--resume", "--d-model", 64, code=1).err
