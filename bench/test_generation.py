@@ -22,7 +22,7 @@ from .writers import BFLOAT16, EAGER, EAGER_FLOAT32, INT8, SMOLLM2, TASKS, Write
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 MODES, LLAMA_CPP = (INT8, BFLOAT16, EAGER, EAGER_FLOAT32), "llama.cpp Q8_0"
-ROUNDS = 3
+ROUNDS = 7
 PAUSE = 0.1
 """Lets the last contender's threads stop spinning."""
 TEXTS = {"code": inspect.getsource(textwrap), "prose": pydoc_data.topics.topics["types"][:20000]}

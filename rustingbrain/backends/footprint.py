@@ -37,6 +37,10 @@ class Footprint:
         """Whether such an activation is better made again in the backward than kept, if one pass can make it."""
         return False
 
+    def borrows(self, size: int, idle: int) -> bool:
+        """Whether a step's temporary takes an idle block of that other size."""
+        return False
+
     def rounded(self, weight: Shape, dtype: DType) -> int:
         """The copy of a wide master that lives as long as it does."""
         return math.prod(weight) * dtype.itemsize * (dtype != wide_dtype(dtype))

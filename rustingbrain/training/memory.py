@@ -144,13 +144,17 @@ class _Count:
     def _scratch(self, rows: int, backward: bool) -> int:
         config, heads, footprint, dtype = self.config, self.config.heads, self.backend.footprint, self.dtype
         elements = rows * (3 * config.d_model + heads.width * (1 + 2 * config.qk_norm) + heads.q_width)
-        for slots, hidden in {self._ffn(layer, rows) for layer in range(config.n_layers)}:
+        for slots, hidden in (ffns := {self._ffn(layer, rows) for layer in range(config.n_layers)}):
             elements += slots * (3 * hidden + config.d_model * (slots > rows))
         shapes = {matrix.shape for matrix in self.matrices}
         products = sum(footprint.product(shape, self._rows(shape, rows), dtype, backward) for shape in shapes)
         head = config.vocab_size, config.d_model
         n_chunks = math.ceil(rows * config.vocab_size * dtype.itemsize / self.backend.logits_bytes)
         chunk = math.ceil(rows / n_chunks)
-        loss = chunk * config.vocab_size * dtype.itemsize + footprint.product(head, chunk, dtype, backward)
+        logits = chunk * config.vocab_size * dtype.itemsize
+        loss = logits + footprint.product(head, chunk, dtype, backward)
         loss += self._forms([self.head], chunk, backward) * (backward and n_chunks > 1)
-        return elements * dtype.itemsize + products + loss
+        # The gradient of gate and up, and its packed copy, may lie where the logits and theirs did.
+        widest = max(2 * slots * hidden for slots, hidden in ffns) * dtype.itemsize
+        borrowed = 2 * widest * (backward and footprint.borrows(widest, logits))
+        return elements * dtype.itemsize + products + loss - borrowed

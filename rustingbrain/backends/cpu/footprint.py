@@ -4,6 +4,7 @@ import math
 
 from ..footprint import Footprint, Shape
 from ..operands import FLOAT32, DType
+from .memory import serves
 from .weights import worth_keeping
 
 REMADE_BYTES = 1 << 20
@@ -15,6 +16,9 @@ class CpuFootprint(Footprint):
 
     def remakes(self, shape: Shape, dtype: DType) -> bool:
         return dtype == FLOAT32 and math.prod(shape) * 4 >= REMADE_BYTES
+
+    def borrows(self, size: int, idle: int) -> bool:
+        return serves(idle, size)
 
     def rounded(self, weight: Shape, dtype: DType) -> int:
         return 0

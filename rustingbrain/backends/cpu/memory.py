@@ -28,6 +28,10 @@ def aligned_bytes(size: int, allocate: Callable[..., np.ndarray] = np.empty) -> 
     return block[start : start + size]
 
 
+def serves(block: int, size: int) -> bool:
+    return SHARED <= size <= block <= 2 * size
+
+
 class _Lease:
     """The base of an array and of all its views. When the last of them goes, the block returns to its free list."""
 
@@ -50,7 +54,7 @@ class Recycler:
     def take(self, size: int) -> np.ndarray:
         free = self._free[size]
         if not free and size >= SHARED:
-            fitting = [other for other, blocks in self._free.items() if blocks and size < other <= 2 * size]
+            fitting = [other for other, blocks in self._free.items() if blocks and serves(other, size)]
             free = self._free[min(fitting, default=size)]
         if free:
             return np.asarray(_Lease(free.pop(), free))  # the most recent one may still be in cache
