@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -230,17 +231,41 @@ def test_resume_starts_afresh_without_a_checkpoint(corpus, tmp_path, at_step):
 def test_a_stop_while_the_text_is_read_can_be_resumed(corpus, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("rustingbrain.api.corpus.Corpus.read", lambda *_, **__: ctrl_c())
-        for _ in range(2):  # starting again needs no --overwrite
+        for steps in (2, 3):  # starting again needs no --overwrite
             with pytest.raises(KeyboardInterrupt):
-                train(corpus, tmp_path / "run", **SMALL, steps=3)
+                train(corpus, tmp_path / "run", **SMALL, steps=steps)
     assert train((), tmp_path / "run", resume=True).history.steps == 3
+
+
+def test_fit_resumes_its_own_run_before_a_checkpoint_with_the_same_tokenizer(corpus, tmp_path, at_step):
+    out, lm = tmp_path / "run", rb.TransformerLm(replace(DENSE, vocab_size=300), "cpu")
+    at_step(2, crash)
+    with pytest.raises(ZeroDivisionError):
+        rb.TransformerLm(lm.config, "cpu").fit(corpus, 3, out=out, tokenizer="byte", progress=False)
+    with pytest.raises(ValueError, match="Resume it with lm"):
+        train((), out, resume=True)
+    lm.fit(corpus, out=out, resume=True, progress=False)
+    assert lm.tokenizer.vocab_size == 256
+
+
+def test_finetune_resumes_with_any_budget(corpus, tmp_path, monkeypatch):
+    train(corpus, base := tmp_path / "base", **SMALL, steps=1)
+    tune = partial(rb.finetune, base, corpus, batch_size=64, progress=False)
+    steps = tune(epochs=2).history.steps
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("rustingbrain.api.finetuning.load", lambda *_, **__: ctrl_c())
+        tune(tmp_path / "run", epochs=2)
+    assert tune(tmp_path / "run", resume=True).history.steps == steps
+    assert tune(tmp_path / "run", resume=True, tokens=(steps + 1) * 64 * 16).history.steps == steps + 1
+    assert tune(tmp_path / "run", resume=True, epochs=4).history.steps == tune(epochs=4).history.steps
 
 
 def test_a_refused_run_leaves_nothing(corpus, tmp_path):
     with pytest.raises(FileNotFoundError):
         train(tmp_path / "missing.txt", tmp_path / "run", **SMALL)
-    with pytest.raises(ValueError, match="holds the text"):
-        train(tmp_path, tmp_path, overwrite=True, **SMALL)
+    for places in (dict(text=tmp_path), dict(text=corpus, val=tmp_path)):
+        with pytest.raises(ValueError, match="holds the text"):
+            train(out=tmp_path, overwrite=True, **SMALL, **places)
     assert list(tmp_path.iterdir()) == [corpus]
 
 
@@ -264,6 +289,7 @@ def test_fit_goes_on_with_a_run_whose_vocabulary_came_out_smaller(corpus, tmp_pa
     assert train(corpus, out, **SMALL | dict(vocab_size=900), steps=2).model.config.vocab_size < 900
     assert rb.load(out).fit(corpus, 4, out=out, resume=True, progress=False).steps == 4
     assert train((), out, resume=True, vocab_size=900, steps=5).history.steps == 5
+    assert rb.plan(out, resume=True, vocab_size=900)["parameters"] == rb.load(out).n_parameters
 
 
 def test_overwrite_spares_what_is_not_ours(corpus, tmp_path):

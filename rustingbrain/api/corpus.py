@@ -83,10 +83,6 @@ class Corpus:
 def _find(paths: list[Path], val: Paths | None, encoding: str, exclude: Path | None) -> tuple[list[Path], list[Path]]:
     """Files to train on and to validate on. Validation files may lie in a training folder, and the other way round."""
     avoided = [cache.cache_folder(), *([] if exclude is None else [Path(exclude)])]
-    if exclude and any(path.resolve() == Path(exclude).resolve() for path in paths):
-        raise ValueError(
-            f"{exclude} holds the text, and the run's files would join it. Try --out {Path(exclude, 'run')}."
-        )
     val_paths = [] if val is None or val in ((), []) else as_paths(val)
     held = {path.resolve() for path in val_paths}
     if held and (both := next((path for path in paths if path.resolve() in held), None)):

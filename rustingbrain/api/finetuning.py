@@ -65,7 +65,6 @@ def finetune(
     """
     known_names("setting of finetune", settings, SETTINGS)
     given, records = _given(model, data, settings)
-    epochs = given.pop("epochs", None)
     with open_run(out, resume, overwrite, command="finetune") as run:
         defaults = schema.values(RunSettings(), TextSettings()) | {"n_shares": run.world.size}
         defaults |= {"lora": True, "merge": False, "rank": RANK, "seed": getattr(model, "seed", 0)}
@@ -77,8 +76,8 @@ def finetune(
         lm.refuse_if_quantized("fine-tuned")
         how.completed(lm.config)
         with tuning_data(run, records, lm._need_tokenizer(), lm.config, progress) as tuning:
-            if epochs or not any(chosen[name] for name in BUDGETS):
-                budget = {name: given.get(name) for name in BUDGETS}
+            if (epochs := chosen.get("epochs")) or not any(map(chosen.get, BUDGETS)):
+                budget = {name: run.given.get(name) for name in BUDGETS}
                 budget["steps"] = min(filter(None, [tuning.steps(epochs or EPOCHS), budget["steps"]]))
                 run.given, run.settings = overridden(run.given, budget), overridden(run.settings, budget)
             _prepare(lm, run, opened_here=lm is not model)

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..checks import known_names
 from ..data.text import Paths, StrPath
-from ..data.tokenizer import N_BYTES
+from ..data.tokenizer import N_BYTES, Tokenizer
 from ..formats import lm as lm_format
 from ..training.loop import History
 from ..training.settings import RunSettings, TextSettings
@@ -51,10 +51,12 @@ class TransformerLm(Adapting, Evaluating, Generating):
         if out is not None and self.adapter_config:
             raise ValueError("A run with checkpoints of an adapter is rb.finetune(lm, text, out); or leave out `out`.")
         given = schema.given(settings | {"steps": steps, "text": text})
-        tokenizer = given.pop("tokenizer", None)
+        tokenizer = given.get("tokenizer")
+        if isinstance(tokenizer, Tokenizer):  # a record holds only names and paths
+            del given["tokenizer"]
         if self.tokenizer and tokenizer not in (None, self.tokenizer) and not resume:
             raise ValueError("The model already has a tokenizer, and its weights mean nothing with another.")
-        tokenizer = self.tokenizer or tokenizer or ("bpe" if self.config.vocab_size >= N_BYTES else "char")
+        usual = "bpe" if self.config.vocab_size >= N_BYTES else "char"
 
         def completed(given: Settings) -> Settings:
             how = schema.pick(RunSettings, {"optimizer": None} | given)
@@ -65,6 +67,7 @@ class TransformerLm(Adapting, Evaluating, Generating):
             how = schema.pick(
                 RunSettings, run.settle(given | schema.values(self.config) | {"seed": self.seed}, completed)
             )
+            tokenizer = self.tokenizer or tokenizer or run.given.get("tokenizer", usual)
             if run.checkpoint:
                 from .loading import load
 

@@ -17,8 +17,8 @@ Settings = dict[str, Any]
 PLACES = ("text", "val", "data")
 """Files may move. The data's fingerprint says whether they are still the same."""
 MACHINE = ("backend", "precision", "threads", "micro_batch_size", "recompute", "save_every", "save_minutes", "keep")
-CHANGEABLE = (*BUDGETS, *PLACES, *MACHINE)
-RIVALS = (BUDGETS, ("save_every", "save_minutes"))
+CHANGEABLE = (*BUDGETS, "epochs", *PLACES, *MACHINE)
+RIVALS = ((*BUDGETS, "epochs"), ("save_every", "save_minutes"))
 """A new setting from one of these groups replaces all the old ones in it."""
 
 
@@ -50,11 +50,17 @@ class Run:
                         f"--{name.replace('_', '-')} is {run_format.plain(value)}, but the run in {self.out} {has}. "
                         "Leave it out to resume, or start a new run in another --out."
                     )
-            self.given = overridden(self.given, {name: given[name] for name in CHANGEABLE if name in given})
-            self.settings = overridden(self.settings, given)
+            # An optimizer of the user's own cannot be rebuilt from the record.
+            changed = {name: given[name] for name in (*CHANGEABLE, "optimizer") if name in given}
+            self.given, self.settings = overridden(self.given, changed), overridden(self.settings, changed)
         else:
             self.given = overridden(self.given, given)
             self.settings = complete(self.given)
+        places = [Path(path).resolve() for name in PLACES for path in self.settings.get(name) or ()]
+        if self.out and self.out.resolve() in places:
+            raise ValueError(
+                f"{self.out} holds the text, and the run's files would join it. Try --out {self.out / 'run'}."
+            )
         if self.out and self.provisional:
             run_format.write_record(self.out, self.given, self.settings)
         return self.settings
@@ -78,7 +84,8 @@ def open_run(
             if not look:
                 stack.enter_context(run_format.locked(run.out))
                 run_format.check_destination(run.out, resume, overwrite)
-                run.provisional = not (run.out / run_format.RECORD).exists()
+                recorded = (run.out / run_format.RECORD).exists()
+                run.provisional = not recorded or (not resume and run_format.never_began(run.out))
             if resume and (run.out / run_format.RECORD).exists():
                 run.given, run.settings = run_format.read_record(run.out)
                 run.checkpoint = checkpoints.latest(run.out)

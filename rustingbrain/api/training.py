@@ -57,6 +57,8 @@ def train(
     """
     given = _given(text, demo, config, settings)
     with open_run(out, resume, overwrite) as run:
+        if "first_step" in run.settings and not run.checkpoint:
+            raise ValueError(f"lm.fit began the run in {out}, and has saved no weights yet. Resume it with lm.fit.")
         # Whatever can be refused is refused before the text is read, which may take a while.
         chosen = run.settle(given, _completed)
         if not chosen.get("text"):

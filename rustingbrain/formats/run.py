@@ -53,11 +53,16 @@ def check_destination(run: Path, resume: bool, overwrite: bool) -> None:
         folder.check_destination(run, overwrite, replace_model=False)
         if taken := {RECORD, checkpoints.FOLDER, metrics.FILE, metrics.EVENTS} & names:
             raise FileExistsError(f"{run / min(taken)} belongs to no run of ours. Move it, or choose another --out.")
-    elif not overwrite and names != {RECORD, checkpoints.UNFINISHED}:  # with only these, there is nothing to lose
+    elif not overwrite and not never_began(run):
         raise FileExistsError(
             f"{run} already holds a run. Pass --resume to go on with it or --overwrite to replace it, "
             "or choose another --out."
         )
+
+
+def never_began(run: Path) -> bool:
+    """Such a folder has nothing to lose."""
+    return {*destination.contents(run)} == {RECORD, checkpoints.UNFINISHED}
 
 
 def _holds_run(run: Path) -> bool:
