@@ -90,7 +90,7 @@ def test_without_an_end_token_a_line_break_parts_documents(kind, tmp_path):
         ("a.jsonl", jsonl(["a"]).encode("utf-16-le"), "NUL bytes.*--encoding"),
         ("a.json", '[{"text": "a"}]', "a.json, line 1: each line must be one JSON object"),
         ("a.jsonl", jsonl(["", None]), "a.jsonl is empty"),
-        ("a.txt.gz", gzip.compress(b"text " * 99)[:-9], "a.txt.gz is cut short"),
+        ("a.txt.gz", gzip.compress(b"text " * 99, mtime=0)[:-9], "a.txt.gz is cut short"),
         ("a.txt.gz", "text", "a.txt.gz is .* not a .gz file"),
         ("a.txt", b"a" * 1_500_000 + b"\xe9 ", r"a.txt is not UTF-8 text \(at byte 1500000\)"),
         ("a.parquet", "text", "a.parquet is .* not Parquet"),
