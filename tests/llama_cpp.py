@@ -38,8 +38,11 @@ def last_logits(model, text):
 
 def perplexity(model, text, window, n_windows):
     options = "-c", window, "-b", window, "--chunks", n_windows, "--no-escape", "--no-warmup", "-t", 1
-    printed = _run("llama-perplexity", model, "-f", _text_file(model, text), *options)
-    return float(re.search(r"Final estimate: PPL = ([\d.]+)", printed)[1])
+    for _ in range(10):  # on a busy machine, about one run in eight exits before it has printed its last lines
+        printed = _run("llama-perplexity", model, "-f", _text_file(model, text), *options)
+        if found := re.search(r"Final estimate: PPL = ([\d.]+)", printed):
+            return float(found[1])
+    raise AssertionError(printed[-3000:])
 
 
 def our_perplexity(lm, text, window, n_windows):
