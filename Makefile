@@ -23,7 +23,7 @@ test-peers: .venv-peers/.ready
 # Once with the newest Triton and the real cuDNN and NCCL, and once with the oldest Triton that the extras allow.
 test-kernels: .venv/.dev .venv/cudnn .venv/nccl .venv/triton-3.6
 	PYTHONPATH=.venv/cudnn:.venv/nccl LD_LIBRARY_PATH=.venv/cudnn/nvidia/cudnn/lib .venv/bin/pytest -q -n auto -m kernels tests/cuda
-	PYTHONPATH=.venv/triton-3.6 .venv/bin/pytest -q -n auto -m kernels tests/cuda
+	PYTHONPATH=.venv/triton-3.6:.venv/nccl .venv/bin/pytest -q -n auto -m kernels tests/cuda
 
 # These two variables hold BLAS to an older kernel, which would flatter us.
 bench: .venv-peers/.ready

@@ -45,7 +45,8 @@ def _nesterov(
 
 @triton.jit
 def _normalise(x, gradients, starts, partial_sums, n_sums, SIZE: constexpr, ALIGNED: constexpr):
-    (at, inside), sums = block(tl.program_id(0), SIZE), tl.arange(0, PARTIAL_SUMS)
+    at, inside = block(tl.program_id(0), SIZE)
+    sums = tl.arange(0, PARTIAL_SUMS)
     norm = tl.sqrt(tl.sum(load_wide(partial_sums + tl.program_id(1) * n_sums + sums, sums < n_sums)))
     gradients += _my_start(starts, ALIGNED)
     direction = load_wide(gradients + at, inside) * (1 / tl.maximum(norm, SMALLEST_NORM))
