@@ -33,6 +33,8 @@ BACKWARD_TILES = {
     },
     FLOAT32: {64: [(32, 32, 8, 2)], 128: [(32, 16, 8, 2)], 256: [(16, 16, 8, 2)]},
 }
+MOST_PACKED_KEYS = 64
+"""With more keys a turn, the mask of a packed sequence spills registers on Triton 3.6."""
 LARGEST_HEAD = 256
 """No tile of a larger head fits in shared memory, so the portable kernels take those."""
 PART_KEYS, MOST_PARTS, ENOUGH_PROGRAMS = 128, 32, 256
@@ -159,7 +161,7 @@ class AttentionKernels(TritonKernels):
         first, *_, heads, seq_len = arguments
         kernel = f"attention{' backward' if backward else ''} {first.dtype} {heads.n_heads}/{heads.n_kv_heads}"
         kernel += f"x{heads.head_dim}" + (f" window {heads.window}" if heads.window else "")
-        candidates, sample_len = self._flash_candidates(first.dtype, heads, backward), SAMPLE_SEQ_LEN
+        candidates, sample_len = self._flash_candidates(first.dtype, heads, backward, reach is not None), SAMPLE_SEQ_LEN
         if reach is not None:
             kernel, arguments = f"{kernel} packed", (*arguments, reach)
         if reach is None and self._cudnn and self._cudnn.suits(first.dtype, heads, seq_len):
@@ -173,9 +175,10 @@ class AttentionKernels(TritonKernels):
         sample = partial(_sample, first.dtype, heads, backward, sample_len, reach is not None)
         return self.tuner.choose(kernel, len(first), candidates, sample, lambda: arguments)(*arguments)
 
-    def _flash_candidates(self, dtype: DType, heads: Heads, backward: bool) -> dict[str, Candidate]:
+    def _flash_candidates(self, dtype: DType, heads: Heads, backward: bool, packed: bool) -> dict[str, Candidate]:
         n, run = _padded_head(heads), self._flash_backward if backward else self._flash
         shapes = (BACKWARD_TILES if backward else FORWARD_TILES)[dtype][max(n, 64)]
+        shapes = [shape for shape in shapes if not packed or shape[1] <= MOST_PACKED_KEYS]
 
         def shared_bytes(tile: Tile) -> int:
             """The program's own rows stay, of one array or two; two arrays stream past."""
