@@ -13,7 +13,7 @@ from .conversations import conversations
 from .worker import OURS, Contender
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-N_EXAMPLES, BATCH_SIZE, RANK, LEARNING_RATE, MOST_TOKENS = 320, 8, 16, 5e-4, 2048
+N_EXAMPLES, BATCH_SIZE, RANK, LEARNING_RATE, MAX_TOKENS = 320, 8, 16, 5e-4, 2048
 UNSHARED = "no shared start"
 """Ours, with the system prompt computed for every example, as it is where examples have nothing in common."""
 PEERS = ("padded", "packed", "compiled")
@@ -24,9 +24,9 @@ that with each layer compiled."""
 class Tuner(Contender):
     def open(self, mode, precision):
         self.mode, self.device, self.steps = mode, "cpu", 0
-        reader = ExampleReader(rb.Tokenizer.load(hub.find(MODEL).folder), MOST_TOKENS)
+        reader = ExampleReader(rb.Tokenizer.load(hub.find(MODEL).folder), MAX_TOKENS)
         self.examples = reader.read(enumerate(conversations(N_EXAMPLES))).kept
-        self.batches = PackedBatches(self.examples, BATCH_SIZE, MOST_TOKENS, None, seed=0, share_start=mode == OURS)
+        self.batches = PackedBatches(self.examples, BATCH_SIZE, MAX_TOKENS, None, seed=0, share_start=mode == OURS)
         if mode in PEERS:
             self.step = self._peer(precision)
             return

@@ -21,8 +21,8 @@ _HOMES = {
     "WarmupCosine": "training.schedules",
     "WarmupStableDecay": "training.schedules",
     "Trainer": "training.trainer",
-    "World": "training.world",
-    "DivergedError": "training.loop",
+    "World": "training.distributed",
+    "DivergedError": "training.step_loop",
     "TransformerLm": "api.lm",
     "Conversation": "api.generating",
     "Network": "api.network",
@@ -71,15 +71,15 @@ if TYPE_CHECKING:
     from .diagnostics.suite import bench as bench
     from .models.config import LmConfig as LmConfig
     from .models.config import RopeScaling as RopeScaling
-    from .training.loop import DivergedError as DivergedError
+    from .training.distributed import World as World
     from .training.optimizers import SGD as SGD
     from .training.optimizers import Adam as Adam
     from .training.optimizers import AdamW as AdamW
     from .training.optimizers import Muon as Muon
     from .training.schedules import WarmupCosine as WarmupCosine
     from .training.schedules import WarmupStableDecay as WarmupStableDecay
+    from .training.step_loop import DivergedError as DivergedError
     from .training.trainer import Trainer as Trainer
-    from .training.world import World as World
 
 
 def __getattr__(name: str) -> Any:

@@ -12,7 +12,7 @@ import pytest
 
 import rustingbrain as rb
 from rustingbrain.backends import collectives
-from rustingbrain.training import world as worlds
+from rustingbrain.training import distributed as worlds
 from tests.toys import DENSE, MOE, batch, blobs, with_lively_weights
 
 

@@ -66,11 +66,11 @@ def test_frozen_weights_get_no_gradient_moment_or_wide_copy():
 def test_the_backward_stops_at_the_first_adapter(monkeypatch):
     lm, calls = base(), []
     lm.add_adapter(4, targets="layers.1.mlp.up_proj")
-    for name in ("attention_backward", "rms_norm_backward", "embedding_backward", "low_rank_backward"):
+    for name in ("attention_backward", "rms_norm_backward", "embedding_backward", "lora_backward"):
         kernel = getattr(lm.backend, name)
         monkeypatch.setattr(lm.backend, name, lambda *args, n=name, k=kernel: (calls.append(n), k(*args))[1])
     rb.Trainer(lm).step(*batch(0))
-    assert calls == ["rms_norm_backward", "low_rank_backward"]
+    assert calls == ["rms_norm_backward", "lora_backward"]
 
 
 @pytest.mark.parametrize(

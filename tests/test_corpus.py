@@ -187,12 +187,12 @@ def test_val_replaces_the_fraction_and_reaches_neither_training_nor_the_tokenize
 
 
 def test_the_sample_for_bpe_is_bounded_and_spread(monkeypatch):
-    monkeypatch.setattr(sample, "MOST_CHARACTERS", 100_000)
+    monkeypatch.setattr(sample, "MAX_CHARACTERS", 100_000)
     texts = [f"word {i:4} " * 100 for i in range(1000)]
     chosen = sample.bpe_sample(texts, 1_000_000)
     assert chosen == sample.bpe_sample(texts, 1_000_000)
     assert np.histogram([texts.index(each) for each in chosen], 4, (0, 1000))[0] == pytest.approx([25] * 4, abs=1)
-    monkeypatch.setattr(sample, "MOST_DISTINCT_BYTES", 10_000)
+    monkeypatch.setattr(sample, "MAX_DISTINCT_BYTES", 10_000)
     chosen = sample.bpe_sample(["".join(random.Random(0).choices("acgt", k=100_000))], 100_000)
     assert sum(map(len, chosen)) < 50_000 and max(map(len, chosen)) == 256
 
@@ -237,7 +237,7 @@ def test_a_corpus_gets_the_ids_that_the_library_gives_the_whole_text(kind, tmp_p
     tokenizer = make(content[:20000] + "".join(bits))
     assert bool(words.exact_rules(tokenizer)) == by_word
     assert len(list(pieces([content]))) > 1
-    monkeypatch.setattr(words, "_MOST_BYTES", 0)
+    monkeypatch.setattr(words, "_MAX_BYTES", 0)
     monkeypatch.setattr("rustingbrain.data.token_files._BATCH_BYTES", 1)
     found = read(put(tmp_path, {"a.txt": content}), tokenizer).training
     np.testing.assert_array_equal(found, tokenizer.inner.encode(content).ids)

@@ -15,7 +15,7 @@ import rustingbrain as rb
 from rustingbrain.backends import placement
 from rustingbrain.backends.cpu import pool
 from rustingbrain.backends.cuda import device
-from rustingbrain.training.world import launched_processes
+from rustingbrain.training.distributed import launched_processes
 
 MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
 needs_mpi = pytest.mark.skipif(not (MPIEXEC and importlib.util.find_spec("mpi4py")), reason="MPI is not installed")

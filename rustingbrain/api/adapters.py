@@ -33,7 +33,7 @@ class Adapting(TextModel):
         alpha is twice the rank by default. `targets` names projections, such as "q_proj,v_proj". By default they are
         all those of attention and, in a model without experts, those of the feed-forward layers.
         """
-        rank = whole_number("rank", rank, most=adapter_format.MOST_RANK)
+        rank = whole_number("rank", rank, most=adapter_format.MAX_RANK)
         alpha = 2 * rank if alpha is None else number("alpha", alpha)
         self._attach(AdapterConfig(rank, alpha, self._targeted(targets)), None)
 

@@ -11,8 +11,8 @@ from ..checks import known_names, whole_number
 from ..data.text import Paths, StrPath
 from ..formats import adapter as adapter_format
 from ..formats import checkpoints
-from ..training.loop import History
 from ..training.settings import BUDGETS, ModelSettings, RunSettings, TextSettings, default_learning_rate
+from ..training.step_loop import History
 from . import schema
 from .adapters import RANK
 from .lm import TransformerLm
@@ -22,7 +22,7 @@ from .running import run_training
 from .tuning_data import tuning_data
 
 EPOCHS = 3
-LEAST_LORA_RATE = 2e-4
+MIN_LORA_RATE = 2e-4
 """An adapter's best rate falls more slowly with the model's width than that of whole weights does."""
 FULL_RATE_SHARE = 0.1
 """Of the rate for training from scratch, which would undo what the model knows."""
@@ -85,7 +85,7 @@ def finetune(
             how = replace(schema.pick(RunSettings, run.settings), batch_size=tuning.shape[0], seq_len=tuning.shape[1])
             if how.lacks_rate:
                 rate = default_learning_rate(lm.config.d_model)
-                how = replace(how, lr=max(rate, LEAST_LORA_RATE) if chosen["lora"] else FULL_RATE_SHARE * rate)
+                how = replace(how, lr=max(rate, MIN_LORA_RATE) if chosen["lora"] else FULL_RATE_SHARE * rate)
             history = run_training(lm, tuning.data, how.completed(lm.config), run, partial(_save, lm, run), progress)
     return Finetuned(lm, history, run.out, tuning.counts, run.world.rank)
 

@@ -7,8 +7,8 @@ from ..checks import known_names
 from ..data.text import Paths, StrPath
 from ..data.tokenizer import N_BYTES, Tokenizer
 from ..formats import lm as lm_format
-from ..training.loop import History
 from ..training.settings import RunSettings, TextSettings
+from ..training.step_loop import History
 from . import schema
 from .adapters import Adapting
 from .evaluating import Evaluating

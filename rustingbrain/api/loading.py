@@ -7,7 +7,7 @@ from ..backends import Backend
 from ..data.text import StrPath
 from ..formats import checkpoints, destination, folder, hub, network
 from ..models.transformer import Block, BlockType
-from ..training.epochs import EpochHistory
+from ..training.epoch_loop import EpochHistory
 from .network import Network
 
 

@@ -13,10 +13,9 @@ from ..data.text import StrPath
 from ..formats import network as network_format
 from ..models.arrays import finite_numbers
 from ..models.network import DenseStack
-from ..training import epochs as epoch_loop
-from ..training import metrics
+from ..training import epoch_loop, metrics
 from ..training.advice import advise
-from ..training.epochs import Callback, EpochHistory, Rows
+from ..training.epoch_loop import Callback, EpochHistory, Rows
 from ..training.optimizers import Adam, Optimizer
 from ..training.trainer import Trainer
 from .progress import progress_bar, say

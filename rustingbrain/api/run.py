@@ -9,8 +9,8 @@ from typing import Any
 from ..data.text import StrPath
 from ..formats import checkpoints
 from ..formats import run as run_format
+from ..training.distributed import World
 from ..training.settings import BUDGETS
-from ..training.world import World
 
 Settings = dict[str, Any]
 

@@ -18,10 +18,10 @@ from ..formats import checkpoints, tensors
 from ..formats import run as run_format
 from ..formats.metrics import Line, MetricsLog
 from ..models.transformer import Transformer
-from ..training import loop
-from ..training.loop import History, TrainingData
-from ..training.memory import plan_memory
+from ..training import step_loop
+from ..training.memory_plan import plan_memory
 from ..training.settings import RunSettings
+from ..training.step_loop import History, TrainingData
 from ..training.trainer import Trainer
 from .progress import progress_bar, say
 from .run import Run
@@ -85,7 +85,7 @@ def run_training(
                 with _survived("Metrics are not being written"):
                     log.write(lines)
 
-        loop.run(trainer, data, settings, history, world, received, report, save)
+        step_loop.run(trainer, data, settings, history, world, received, report, save)
         if out and not history.interrupted:
             save_model(out)
         world.barrier()

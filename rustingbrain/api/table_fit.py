@@ -20,17 +20,17 @@ from ..data.tables.table import ReadOptions, quoted
 from ..data.text import StrPath
 from ..formats import folder
 from ..models.network import TINY_PARAMETERS
-from ..training.epochs import EpochHistory
+from ..training.epoch_loop import EpochHistory
 from ..training.optimizers import AdamW
 from .network import Network
 from .table import TableModel
 
-VALIDATION_SHARE, LEAST_VALIDATION_ROWS = 0.15, 8
+VALIDATION_SHARE, MIN_VALIDATION_ROWS = 0.15, 8
 """Of the rows that are not held out. Fewer than that say nothing about when to stop."""
 WIDTHS = (64, 48, 32)
 DROPOUT = 0.1
 OPTIMIZER = AdamW(lr=3e-3, betas=(0.9, 0.999), weight_decay=0.1)
-MOST_EPOCHS, PATIENCE_STEPS, LEAST_PATIENCE = 500, 400, 8
+MAX_EPOCHS, PATIENCE_STEPS, MIN_PATIENCE = 500, 400, 8
 FINISH_SHARE, FINISH_RATE = 0.25, 1 / 6
 """The last stretch, relative to the epochs that were kept and to the learning rate."""
 LISTED_ROWS = 20
@@ -67,7 +67,7 @@ def fit_table(
     """
     # Whatever can be refused is refused before the table is read.
     test_fraction, seed = number("test_fraction", test_fraction, zero=True, below=1), whole_number("seed", seed, 0)
-    epochs = MOST_EPOCHS if epochs is None else whole_number("epochs", epochs)
+    epochs = MAX_EPOCHS if epochs is None else whole_number("epochs", epochs)
     if task is not None:
         one_of("task", task, TASKS)
     if hidden is not None:
@@ -132,7 +132,7 @@ def fit_table(
 
 def _split(target: Target, test_fraction: float, seed: int) -> Split:
     validation = VALIDATION_SHARE * (1 - test_fraction)
-    validation *= validation * len(target.values) >= LEAST_VALIDATION_ROWS
+    validation *= validation * len(target.values) >= MIN_VALIDATION_ROWS
     return split(target.values, validation, test_fraction, stratify=target.groups is not None, seed=seed)
 
 
@@ -161,7 +161,7 @@ def _train(
     """Stop early, then finish with small steps that also take in the validation rows."""
     n_rows = len(training[0])
     batch_size = min(max(n_rows // 100, 32), 512)
-    patience = validation and max(LEAST_PATIENCE, PATIENCE_STEPS // -(-n_rows // batch_size))
+    patience = validation and max(MIN_PATIENCE, PATIENCE_STEPS // -(-n_rows // batch_size))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Diverged", RuntimeWarning)  # an error here
         history = network.fit(

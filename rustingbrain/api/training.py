@@ -11,9 +11,9 @@ from ..data.tokenizer import N_BYTES, Tokenizer
 from ..models import presets
 from ..models.config import LmConfig, RopeScaling
 from ..models.transformer import Layers
-from ..training.loop import History
-from ..training.memory import plan_memory
+from ..training.memory_plan import plan_memory
 from ..training.settings import BUDGETS, ModelSettings, RunSettings, TextSettings
+from ..training.step_loop import History
 from . import schema
 from .corpus import Corpus
 from .fitting import fit_corpus, read_corpus

@@ -17,8 +17,8 @@ from ..data.sources import find_files, format_of, suffix
 from ..data.text import json_lines
 from ..data.tokenizer import Tokenizer
 from ..models.config import LmConfig
-from ..training.loop import TrainingData
 from ..training.settings import LONGEST_DEFAULT, RunSettings, TextSettings
+from ..training.step_loop import TrainingData
 from .fitting import corpus_data, read_corpus
 from .run import Run
 from .schema import pick

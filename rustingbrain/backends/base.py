@@ -22,13 +22,13 @@ from .operands import (
     Flat,
     Heads,
     Int8Weight,
-    LowRank,
+    Lora,
     RouterLoss,
     Routing,
     Sampling,
     Stack,
     Weight,
-    wide_dtype,
+    accumulation_dtype,
 )
 from .quantizing import quantize
 
@@ -142,6 +142,10 @@ class Backend(ABC):
     def matmul(self, a: Array, b: Array) -> Array:
         """Wide a @ b, for [..., m, k] and [..., k, n] with equal leading axes and any strides."""
 
+    def add_matmul(self, a: Array, b: Array, out: Array) -> None:
+        """out += a @ b, for matrices. out has their type or the accumulation type, and may be a slice of columns."""
+        out[...] = self.widen(out) + self.matmul(a, b)
+
     @abstractmethod
     def dense(self, x: Array, weight: Weight, bias: Array | None = None, wide: bool = False) -> Array:
         """x [rows, in] @ weight.T + bias [out], in x's type or wide."""
@@ -153,12 +157,12 @@ class Backend(ABC):
         """Overwrites dx, unless it is None. dy and dx have x's type."""
 
     @abstractmethod
-    def low_rank(self, x: Array, adapter: LowRank, y: Array) -> Array:
+    def lora(self, x: Array, adapter: Lora, y: Array) -> Array:
         """Returns hidden = scale * x @ a.T, in x's type, and adds each piece's hidden @ b to its span of y."""
 
     @abstractmethod
-    def low_rank_backward(
-        self, dy: Array, x: Array, hidden: Array, adapter: LowRank, da: Array, db: Array, dx: Array | None
+    def lora_backward(
+        self, dy: Array, x: Array, hidden: Array, adapter: Lora, da: Array, db: Array, dx: Array | None
     ) -> None:
         """Adds to dx, unless it is None."""
 
@@ -365,4 +369,4 @@ class Backend(ABC):
         """The scratch of an update of `size` elements, by Muon if they lie in stacks (count, rows, columns)."""
 
     def widen(self, x: Array) -> Array:
-        return x.astype(wide_dtype(x.dtype), copy=False)
+        return x.astype(accumulation_dtype(x.dtype), copy=False)

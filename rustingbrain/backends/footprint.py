@@ -4,7 +4,7 @@ import math
 from contextlib import suppress
 from pathlib import Path
 
-from .operands import DType, wide_dtype
+from .operands import DType, accumulation_dtype
 
 Shape = tuple[int, ...]
 
@@ -43,13 +43,13 @@ class Footprint:
 
     def rounded(self, weight: Shape, dtype: DType) -> int:
         """The copy of a wide master that lives as long as it does."""
-        return math.prod(weight) * dtype.itemsize * (dtype != wide_dtype(dtype))
+        return math.prod(weight) * dtype.itemsize * (dtype != accumulation_dtype(dtype))
 
     def form(self, weight: Shape, rows: int, dtype: DType, stored: DType, in_step: bool) -> int:
         """What stays of a weight after it was multiplied twice in one direction, each time with so many rows."""
         return 0
 
-    def product(self, weight: Shape, rows: int, dtype: DType, backward: bool) -> int:
+    def matmul(self, weight: Shape, rows: int, dtype: DType, backward: bool) -> int:
         """Scratch for a layer's products."""
         return 4 * (math.prod(weight[-2:]) + 2 * rows * sum(weight[-2:]))
 

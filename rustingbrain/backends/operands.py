@@ -27,7 +27,7 @@ IGNORED = -100
 """The target of a position that takes no part in any loss."""
 
 
-def wide_dtype(dtype: DType) -> DType:
+def accumulation_dtype(dtype: DType) -> DType:
     """The type of sums, statistics, master weights and weight gradients, for activations of `dtype`."""
     return FLOAT32 if dtype.itemsize == 2 else dtype
 
@@ -81,7 +81,7 @@ class Int8Weight(Weight):
 
 
 @dataclass(frozen=True)
-class LowRank:
+class Lora:
     """An adapter's matrices. Each span (first column, width) of the layer's output has a *piece* of both."""
 
     a: Weight
@@ -212,12 +212,14 @@ class Flat:
     """Weight decay applies to this many leading elements."""
     first: int = 0
     """Where these elements start among all of the model's."""
+    overwritten: bool = False
+    """The next step overwrites the gradients of the decayed elements, so an update need not zero those."""
 
     def part(self, start: int, stop: int) -> "Flat":
         at = slice(start, stop)
         values, rounded = self.values[at], None if self.rounded is None else self.rounded[at]
         n_decayed = min(max(self.n_decayed - start, 0), len(values))
-        return Flat(values, self.gradients[at], rounded, n_decayed, self.first + start)
+        return Flat(values, self.gradients[at], rounded, n_decayed, self.first + start, self.overwritten)
 
 
 @dataclass(frozen=True)

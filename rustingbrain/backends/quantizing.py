@@ -6,8 +6,8 @@ import numpy as np
 
 from .operands import GROUP, Array
 
-LARGEST_CODE = 127
-LEAST_SCALE = np.finfo(np.float32).tiny
+MAX_CODE = 127
+MIN_SCALE = np.finfo(np.float32).tiny
 """What a group of zeros is divided by."""
 ELEMENTS_AT_ONCE = 1 << 22
 """So that no wide copy of a whole matrix is made."""
@@ -24,7 +24,7 @@ def quantize(xp: Any, weights: Array) -> tuple[Array, Array]:
         rows = slice(start, start + size)
         groups = xp.zeros(codes[rows].shape, np.float32)
         groups.reshape(len(groups), -1)[:, :width] = matrix[rows]
-        scales[rows] = xp.abs(groups).max(axis=2) / np.float32(LARGEST_CODE)
+        scales[rows] = xp.abs(groups).max(axis=2) / np.float32(MAX_CODE)
         with np.errstate(invalid="ignore"):  # a value that is not finite lives on in its scale
-            codes[rows] = xp.rint(groups / xp.maximum(scales[rows], LEAST_SCALE)[:, :, None])
+            codes[rows] = xp.rint(groups / xp.maximum(scales[rows], MIN_SCALE)[:, :, None])
     return codes, scales

@@ -55,7 +55,7 @@ def train(
 
 
 def _print_plan(plan: dict[str, Any]) -> None:
-    from ..training.memory import size
+    from ..training.memory_plan import size
 
     head = (
         "{parameters:,} parameters: {active_parameters:,} active for a token, {embedding_parameters:,} in embeddings\n"

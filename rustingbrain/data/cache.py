@@ -21,7 +21,7 @@ from filelock import FileLock, Timeout
 from ..formats.destination import staged
 
 FOLDER_VARIABLE, LIMIT_VARIABLE = "RUSTINGBRAIN_TOKEN_CACHE", "RUSTINGBRAIN_TOKEN_CACHE_GB"
-DISK_SHARE, MOST_IDLE_DAYS = 0.1, 30
+DISK_SHARE, MAX_IDLE_DAYS = 0.1, 30
 _ENTRY = re.compile(r"(files|tokenizer|tokens)-[0-9a-f]{32}")
 
 T = TypeVar("T")
@@ -125,7 +125,7 @@ def _most_bytes(root: Path) -> float:
 
 def _prune(root: Path) -> None:
     """Keeps the entries used last, as far as they fit. It touches nothing that is not ours, or that is in use."""
-    room, oldest, found = _most_bytes(root), time.time() - MOST_IDLE_DAYS * 86400, []
+    room, oldest, found = _most_bytes(root), time.time() - MAX_IDLE_DAYS * 86400, []
     for entry in root.iterdir():
         if _ENTRY.fullmatch(entry.name):
             with suppress(OSError):  # another process removed it

@@ -7,8 +7,8 @@ import numpy as np
 
 from .encoding import cut_at_words
 
-MOST_CHARACTERS = 1 << 25
-MOST_DISTINCT_BYTES = 1 << 22
+MAX_CHARACTERS = 1 << 25
+MAX_DISTINCT_BYTES = 1 << 22
 """The library's memory grows with the bytes of the distinct words. In text without spaces, that is all of it."""
 _LONGEST_WORD = 256
 _WORD = re.compile(r"\w+|[^\w\s]+|\s{2,}")
@@ -16,7 +16,7 @@ _WORD = re.compile(r"\w+|[^\w\s]+|\s{2,}")
 
 def bpe_sample(texts: Iterable[str], n_characters: int) -> list[str]:
     """All of a small text, and evenly spread pieces of a large one, which has about n_characters."""
-    share, due, spread = MOST_CHARACTERS / max(n_characters, 1), 0.0, []
+    share, due, spread = MAX_CHARACTERS / max(n_characters, 1), 0.0, []
     for text in texts:
         for piece in cut_at_words(text):
             due += share * len(piece)
@@ -35,6 +35,6 @@ def bpe_sample(texts: Iterable[str], n_characters: int) -> list[str]:
             sample.append(piece)
         n_bytes += len("".join(words - seen).encode())
         seen |= words
-        if n_bytes > MOST_DISTINCT_BYTES:
+        if n_bytes > MAX_DISTINCT_BYTES:
             break
     return sample

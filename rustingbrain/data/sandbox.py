@@ -9,8 +9,8 @@ import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-MOST_CHARACTERS = 1 << 26
-MOST_REPEATS = 1 << 20
+MAX_CHARACTERS = 1 << 26
+MAX_REPEATS = 1 << 20
 
 
 class _Generation(Extension):
@@ -28,7 +28,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
         a, b = (len(side) if isinstance(side, str | list | tuple) else abs(side) for side in (left, right))
-        if (float(a) ** b if operator == "**" else a * b) > MOST_REPEATS:
+        if (float(a) ** b if operator == "**" else a * b) > MAX_REPEATS:
             raise jinja2.TemplateError(f"the result of {operator} is too large")
         return super().call_binop(context, operator, left, right)
 
@@ -56,8 +56,8 @@ def render(source: str, /, **variables: Any) -> str:
     parts, length = [], 0
     try:
         for part in _compiled(source).generate(variables):
-            if (length := length + len(part)) > MOST_CHARACTERS:
-                raise jinja2.TemplateError(f"it writes over {MOST_CHARACTERS:,} characters")
+            if (length := length + len(part)) > MAX_CHARACTERS:
+                raise jinja2.TemplateError(f"it writes over {MAX_CHARACTERS:,} characters")
             parts.append(part)
     except Exception as error:  # a template can raise whatever an expression can
         raise ValueError(f"The chat template fails on these messages: {error}") from None

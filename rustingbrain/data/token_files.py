@@ -25,7 +25,7 @@ FORMAT_VERSION = 1
 HEADER = "corpus.json"
 _STREAMS = "training", "validation"
 _BATCH_BYTES, _PIECE_COST, _BATCHES_AT_ONCE = 1 << 21, 64, 2
-_MOST_VERIFIED_BYTES = 1 << 26
+_MAX_VERIFIED_BYTES = 1 << 26
 
 
 class TokenFiles(NamedTuple):
@@ -142,7 +142,7 @@ def _mapped(file: Path, dtype: np.dtype, stated: dict) -> np.ndarray:
     tokens = np.lib.format.open_memmap(file, "r")  # refuses a length that the file does not have
     if (tokens.dtype, tokens.shape, tokens.offset + tokens.nbytes) != (dtype, (stated["tokens"],), file.stat().st_size):
         raise ValueError(f"{file.name} has another width or length than {HEADER} says")
-    if tokens.nbytes <= _MOST_VERIFIED_BYTES:
+    if tokens.nbytes <= _MAX_VERIFIED_BYTES:
         if hashlib.sha256(tokens.data).hexdigest() != stated["sha256"]:
             raise ValueError(f"{file.name} has changed")
     elif hasattr(mmap, "MADV_RANDOM") and isinstance(mapping := tokens.base, mmap.mmap):

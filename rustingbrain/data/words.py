@@ -26,7 +26,7 @@ _RULES = (  # a word may start at a byte, given (the byte before, that byte, the
     (b"\n", _ALPHABETS, _ANY),
 )
 _KEY_MASKS = np.array([[(1 << 8 * min(max(n - skip, 0), 8)) - 1 for n in range(17)] for skip in (0, 8)], np.uint64)
-_MOST_BYTES, _ENTRY_BYTES = 200 << 20, 160
+_MAX_BYTES, _ENTRY_BYTES = 200 << 20, 160
 _LONG_WORD = 1024
 
 
@@ -136,7 +136,7 @@ class PieceEncoder:
         return [struct.pack(f"={len(ids)}{code}", *ids) for ids in lists]
 
     def _ids(self, words: list[bytes]) -> list[bytes]:
-        if self._n_bytes > _MOST_BYTES:
+        if self._n_bytes > _MAX_BYTES:
             self._known, self._n_bytes = {}, 0  # not clear(): another thread may be using it
         known = self._known
         found: list[Any] = list(map(known.get, words))

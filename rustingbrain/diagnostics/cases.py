@@ -45,7 +45,7 @@ def _dense(rig: Rig, rows: int, n_in: int, n_out: int, bias: bool = False, wide:
     return ops.dense(rig.tensor("x", rows, n_in), weight, rig.parameter("bias", n_out) if bias else None, wide)
 
 
-def _low_rank(rig: Rig, rows: int, n_in: int, rank: int, widths: tuple[int, ...], gap: int = 0) -> Tensor:
+def _lora(rig: Rig, rows: int, n_in: int, rank: int, widths: tuple[int, ...], gap: int = 0) -> Tensor:
     """The spans have `gap` columns before each and after the last."""
     starts = [sum(widths[:i]) + gap * (i + 1) for i in range(len(widths) + 1)]
     adapter = Adapter(n_in, list(zip(starts, widths, strict=False)), rank, scale=0.3)
@@ -291,7 +291,7 @@ CASES = [
         dict(rows=11, n_in=24, n_out=2311),
     ),
     *_cases(
-        _low_rank,
+        _lora,
         dict(rows=1, n_in=2, rank=2, widths=(2,)),
         dict(rows=37, n_in=19, rank=3, widths=(5, 67), gap=3),
         dict(rows=263, n_in=130, rank=24, widths=(134, 22, 22), gap=5),

@@ -17,7 +17,7 @@ from .workloads import Workload
 
 COPY_BYTES = 256 << 20
 """Past any cache."""
-CPU_PRODUCT, GPU_PRODUCT = (3072, 1024, 2048), (8192, 4096, 4096)
+CPU_MATMUL, GPU_MATMUL = (3072, 1024, 2048), (8192, 4096, 4096)
 """Rows, inputs and outputs."""
 
 
@@ -42,7 +42,7 @@ def seconds_each(backend: Backend, work: Callable[[], Any], seconds: float) -> f
 def product_ceiling(backend: Backend, precision: str, seconds: float = 0.6) -> float:
     """FLOP/s in one large product, of random numbers: zeros would draw less power and run faster."""
     dtype, rng = choose_dtype(backend, precision), np.random.default_rng(0)
-    rows, n_in, n_out = CPU_PRODUCT if backend.xp is np else GPU_PRODUCT
+    rows, n_in, n_out = CPU_MATMUL if backend.xp is np else GPU_MATMUL
     with backend.active():
         x, value = (backend.empty((n, n_in), kind) for n, kind in ((rows, dtype), (n_out, FLOAT32)))
         for array in (x, value):

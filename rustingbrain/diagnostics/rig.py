@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..backends import Backend
-from ..backends.operands import BFLOAT16, Array, DType, Weight, wide_dtype
+from ..backends.operands import BFLOAT16, Array, DType, Weight, accumulation_dtype
 from ..nn import Parameter, Pass, Tensor
 
 
@@ -18,7 +18,7 @@ class Rig:
     """
 
     def __init__(self, backend: Backend, dtype: DType, nudges: Mapping[str, np.ndarray] | None = None) -> None:
-        self.backend, self.wide, self._nudges = backend, wide_dtype(dtype), nudges or {}
+        self.backend, self.wide, self._nudges = backend, accumulation_dtype(dtype), nudges or {}
         self._gradients: dict[Parameter, Array] = {}
         self._inputs: dict[str, Tensor | Parameter] = {}
         self.run = Pass(backend, dtype, self._gradients)

@@ -7,7 +7,7 @@ from typing import Any
 
 from .workloads import Workload
 
-MOST_IN_FLIGHT = 64
+MAX_IN_FLIGHT = 64
 _steps = itertools.count(1)
 
 
@@ -24,7 +24,7 @@ def time_calls(call: Callable[[], Any], finish: Callable[[Any], Any], seconds: f
                 result = call()
             finish(result)
             done, elapsed = done + burst, time.perf_counter() - start
-            burst = min(int((seconds - elapsed) * done / elapsed), MOST_IN_FLIGHT * done)
+            burst = min(int((seconds - elapsed) * done / elapsed), MAX_IN_FLIGHT * done)
         times.append(elapsed / done)
     return times
 

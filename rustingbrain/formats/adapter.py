@@ -26,7 +26,7 @@ from .folder import FILES
 FORMAT_VERSION = 1
 VERSION_KEY, BASE_KEY = "rustingbrain_format_version", "rustingbrain_base"
 """In the weights' metadata, because PEFT warns of keys in its config that it does not know."""
-MOST_RANK = 4096
+MAX_RANK = 4096
 
 _PREFIX, _A, _B = "base_model.model.", ".lora_A.weight", ".lora_B.weight"
 _READ = {"peft_type", "r", "lora_alpha", "use_rslora", "base_model_name_or_path", "revision"}
@@ -174,7 +174,7 @@ def read_fields(folder: Path) -> dict[str, Any]:
                 "and open the merged model."
             )
     try:
-        whole_number("r", fields.get("r"), most=MOST_RANK)
+        whole_number("r", fields.get("r"), most=MAX_RANK)
         number("lora_alpha", fields.get("lora_alpha"))
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None

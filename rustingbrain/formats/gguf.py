@@ -12,7 +12,7 @@ from ..checks import one_of, whole_number
 from ..data.tokenizer import Tokenizer
 from ..extras import install_line
 from ..models.config import LmConfig
-from ..models.transformer import Block, Transformer, rope_speeds
+from ..models.transformer import Block, Transformer, rope_inv_freq
 from ..nn import lora
 from . import destination, gguf_vocabulary
 
@@ -79,7 +79,7 @@ def write(
 
     def tensors(weights: Iterator[tuple[str, np.ndarray]]) -> Iterator[tuple[str, np.ndarray]]:
         if config.rope_scaling and config.rope_scaling.original_seq_len:
-            yield "rope_freqs.weight", rope_speeds(replace(config, rope_scaling=None)) / rope_speeds(config)
+            yield "rope_freqs.weight", rope_inv_freq(replace(config, rope_scaling=None)) / rope_inv_freq(config)
         for name, weight in weights:
             yield from _pieces(name, weight, config)
 

@@ -3,7 +3,7 @@
 from typing import Any, NoReturn
 
 from ..checks import whole_number
-from ..models.config import MOST_LAYERS, LmConfig, RopeScaling
+from ..models.config import MAX_LAYERS, LmConfig, RopeScaling
 from .huggingface import ARCHITECTURES
 
 # What transformers assumes for a field that is left out. Sizes have no default here.
@@ -49,7 +49,7 @@ def read_config(fields: dict[str, Any]) -> LmConfig:
         value = rope.get(field, fields.get(field))
         if value is not None and value not in allowed and (field, family) != ("attention_bias", "qwen2"):
             _refuse(field, value, reason)
-    n_layers = _size(fields, "num_hidden_layers", MOST_LAYERS)
+    n_layers = _size(fields, "num_hidden_layers", MAX_LAYERS)
     return LmConfig(
         vocab_size=_size(fields, "vocab_size"),
         d_model=_size(fields, "hidden_size"),

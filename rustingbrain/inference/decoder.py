@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from ..backends.operands import BANNED, SEEN, Array, Sampling, wide_dtype
+from ..backends.operands import BANNED, SEEN, Array, Sampling, accumulation_dtype
 from ..models.transformer import Transformer
 from ..nn import Module, Pass, Positions, ops
 from ..nn.attention import KvCache
@@ -35,7 +35,7 @@ class Decoder:
         self._model, self._sampling, self._only_kernels = model, sampling, _only_kernels(model)
         self._prepare(KvCache(len(prompts), capacity), model.backend.asarray(marks))
         for rows in _groups([len(prompt) for prompt in prompts], model.backend.micro_batch_tokens):
-            self.read(rows.start, prompts[rows])
+            self.prefill(rows.start, prompts[rows])
 
     def _prepare(self, cache: KvCache, marks: Array) -> None:
         model, self._cache, self._marks = self._model, cache, marks
@@ -43,7 +43,7 @@ class Decoder:
         step = partial(_step, model, cache, model.rope_table(cache.capacity), marks, self._sampling, self._tokens)
         self._step = model.backend.decoding(step, self._only_kernels)
 
-    def read(self, first: int, contexts: Sequence[Sequence[int]]) -> None:
+    def prefill(self, first: int, contexts: Sequence[Sequence[int]]) -> None:
         """Start the sequences from `first` on anew. Each context's last token is left for the next step.
 
         Padding follows each context, so none of its tokens sees any, and new tokens overwrite it in the cache.
@@ -60,7 +60,9 @@ class Decoder:
     def step(self, ids: Sequence[int], positions: Sequence[int], shares: Sequence[float]) -> list[int]:
         """The token that follows each id at its position, drawn by a random share from 0 to below 1."""
         self._step(
-            np.array(ids, np.int32), np.array(positions, np.int32), np.array(shares, wide_dtype(self._model.dtype))
+            np.array(ids, np.int32),
+            np.array(positions, np.int32),
+            np.array(shares, accumulation_dtype(self._model.dtype)),
         )
         tokens = self._model.backend.to_numpy(self._tokens).tolist()
         if min(tokens) < 0:

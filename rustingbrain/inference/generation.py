@@ -44,7 +44,7 @@ def generate(
             for i, row in enumerate(rows):
                 if len(row.context) > limit:
                     row.context = row.context[-max(limit // 2, 1) :]
-                    decoder.read(i, [row.context])
+                    decoder.prefill(i, [row.context])
             shares = [int(row.rng.random() * SHARE_STEPS) / SHARE_STEPS for row in rows]
             tokens = decoder.step([row.context[-1] for row in rows], [len(row.context) - 1 for row in rows], shares)
         for row, token in zip(rows, tokens, strict=True):

@@ -9,7 +9,7 @@ from ..checks import number, whole_number
 if TYPE_CHECKING:
     from ..backends.operands import Heads
 
-MOST_LAYERS, MOST_EXPERTS, MOST_SIZE = 1024, 1024, 1 << 24
+MAX_LAYERS, MAX_EXPERTS, MAX_SIZE = 1024, 1024, 1 << 24
 
 
 @dataclass(frozen=True)
@@ -94,11 +94,11 @@ class LmConfig:
         optional = "n_kv_heads", "d_ff", "head_dim", "sliding_window", "expert_d_ff"
         sizes = ["vocab_size", "d_model", "n_heads", "max_seq_len", "experts_per_token"]
         sizes += [name for name in optional if getattr(self, name) is not None]
-        checked: dict[str, object] = {name: whole_number(name, getattr(self, name), most=MOST_SIZE) for name in sizes}
-        checked["n_layers"] = whole_number("n_layers", self.n_layers, most=MOST_LAYERS)
+        checked: dict[str, object] = {name: whole_number(name, getattr(self, name), most=MAX_SIZE) for name in sizes}
+        checked["n_layers"] = whole_number("n_layers", self.n_layers, most=MAX_LAYERS)
         checked |= {name: number(name, getattr(self, name)) for name in ("norm_eps", "rope_base")}
         checked |= {name: number(name, getattr(self, name), zero=True) for name in ("balance_loss", "router_z_loss")}
-        checked["n_experts"] = whole_number("n_experts", self.n_experts, least=0, most=MOST_EXPERTS)
+        checked["n_experts"] = whole_number("n_experts", self.n_experts, least=0, most=MAX_EXPERTS)
         checked["dropout"] = number("dropout", self.dropout, zero=True, below=1)
         if self.moe_layers is not None:
             if not isinstance(self.moe_layers, Iterable):

@@ -11,12 +11,12 @@ import numpy as np
 
 from .. import nn
 from ..backends import Backend
-from ..backends.operands import ACTIVATIONS, LOSSES, Array, wide_dtype
+from ..backends.operands import ACTIVATIONS, LOSSES, Array, accumulation_dtype
 from ..checks import number, one_of, whole_number
 from ..nn import Pass, Tensor, ops
 from ..nn.module import WeightSource
 from .arrays import check_inputs, check_targets
-from .config import MOST_LAYERS, MOST_SIZE
+from .config import MAX_LAYERS, MAX_SIZE
 
 TINY_PARAMETERS = 30_000
 """Up to here the CPU runs a network on NumPy alone, which compiles nothing and is as fast."""
@@ -37,11 +37,11 @@ class NetworkConfig:
     def checked(
         cls, sizes: Sequence[int], activation: str | Sequence[str], output: str, loss: str | None, dropout: float
     ) -> "NetworkConfig":
-        if np.ndim(sizes) != 1 or not 2 <= len(sizes) <= MOST_LAYERS:
+        if np.ndim(sizes) != 1 or not 2 <= len(sizes) <= MAX_LAYERS:
             raise ValueError(
                 f"sizes must list the inputs, any hidden layers and the outputs, as in [4, 16, 3], not {sizes!r}."
             )
-        sizes = tuple(whole_number("Each of sizes", size, most=MOST_SIZE) for size in sizes)
+        sizes = tuple(whole_number("Each of sizes", size, most=MAX_SIZE) for size in sizes)
         hidden = [activation] * (len(sizes) - 2) if isinstance(activation, str) else list(activation)
         if len(hidden) != len(sizes) - 2:
             raise ValueError(
@@ -119,7 +119,7 @@ class DenseStack(nn.Model):
         self.layers[-1].weight.hidden = False
         tiny = is_tiny(config.sizes)
         super().__init__(backend, "float32" if precision == "auto" else precision, seed, threads, weights, tiny)
-        self._wide = wide_dtype(self.dtype)
+        self._wide = accumulation_dtype(self.dtype)
 
     def check_batch(self, inputs: Any, targets: Any) -> tuple[np.ndarray, np.ndarray]:
         inputs = check_inputs(inputs, self.config.sizes[0], self._wide)

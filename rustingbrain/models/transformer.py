@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import nn
 from ..backends import Backend
-from ..backends.operands import IGNORED, Array, wide_dtype
+from ..backends.operands import IGNORED, Array, accumulation_dtype
 from ..nn import Pass, Positions, Tensor, ops
 from ..nn.attention import KvCache
 from ..nn.layers import INIT_STD
@@ -43,22 +43,22 @@ class Block(nn.Module):
 BlockType = Callable[[LmConfig, int], Any]
 
 
-def rope_speeds(config: LmConfig) -> np.ndarray:
+def rope_inv_freq(config: LmConfig) -> np.ndarray:
     """[head_dim / 2]: by how many radians each pair of columns turns from one position to the next."""
     head_dim, scaling = config.heads.head_dim, config.rope_scaling
-    speeds = config.rope_base ** (-np.arange(0, head_dim, 2) / head_dim)
+    inv_freq = config.rope_base ** (-np.arange(0, head_dim, 2) / head_dim)
     if scaling is not None:
-        kept = np.zeros_like(speeds)
+        kept = np.zeros_like(inv_freq)
         if scaling.original_seq_len is not None:
-            turns = scaling.original_seq_len * speeds / (2 * math.pi)
+            turns = scaling.original_seq_len * inv_freq / (2 * math.pi)
             kept = np.interp(turns, [scaling.low_frequency_factor, scaling.high_frequency_factor], [0, 1])
-        speeds *= kept + (1 - kept) / scaling.factor
-    return speeds
+        inv_freq *= kept + (1 - kept) / scaling.factor
+    return inv_freq
 
 
 def rope_table(config: LmConfig, length: int) -> np.ndarray:
     """[length, head_dim]: the cosines, then the sines."""
-    angles = np.arange(length)[:, None] * rope_speeds(config)
+    angles = np.arange(length)[:, None] * rope_inv_freq(config)
     return np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
 
 
@@ -116,7 +116,9 @@ class Transformer(Layers, nn.Model):
         """A table of at least `length` rows. Tables are kept, because a recorded step holds their addresses."""
         rows = 1 << (length - 1).bit_length()
         if rows not in self._rope_tables:
-            self._rope_tables[rows] = self.backend.asarray(rope_table(self.config, rows), wide_dtype(self.dtype))
+            self._rope_tables[rows] = self.backend.asarray(
+                rope_table(self.config, rows), accumulation_dtype(self.dtype)
+            )
         return self._rope_tables[rows]
 
     def positions(self, ids: Array, targets: Array | None = None, cache: KvCache | None = None) -> Positions:

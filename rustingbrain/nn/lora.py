@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ..backends.operands import LowRank, wide_dtype
+from ..backends.operands import Lora, accumulation_dtype
 from .module import Model, Module, Parameter
 
 
@@ -25,8 +25,8 @@ class Adapter(Module):
         self.b = Parameter((rank, sum(width for _, width in spans)), quantizable=False, hidden=n == 1)
 
     @property
-    def operands(self) -> LowRank:
-        return LowRank(self.a.weight, self.b.weight, self.spans, self.scale)
+    def operands(self) -> Lora:
+        return Lora(self.a.weight, self.b.weight, self.spans, self.scale)
 
 
 def adapters(model: Module) -> dict[str, Adapter]:
@@ -45,7 +45,7 @@ def merged_weight(model: Model, parameter: Parameter, adapter: Adapter | None) -
     weight = model.backend.to_numpy(parameter.value)
     if adapter is None:
         return weight
-    weight = weight.astype(wide_dtype(model.dtype), copy=False)
+    weight = weight.astype(accumulation_dtype(model.dtype), copy=False)
     a, b = (model.backend.to_numpy(matrix.value) for matrix in (adapter.a, adapter.b))
     for ranks, columns, outputs in adapter.operands.pieces():
         weight[outputs] += (adapter.scale * b[:, columns].T) @ a[ranks]

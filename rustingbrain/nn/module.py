@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ..backends import Backend, choose_backend, choose_dtype
-from ..backends.operands import BFLOAT16, Array, Weight, wide_dtype
+from ..backends.operands import BFLOAT16, Array, Weight, accumulation_dtype
 from ..checks import whole_number
 from .tape import Pass
 
@@ -122,7 +122,7 @@ class Model(Module):
         if parameter.is_matrix and host.dtype == self.dtype == BFLOAT16:
             value = self.backend.asarray(host)
             return Weight(value, value)
-        value = self.backend.asarray(host, wide_dtype(self.dtype))
+        value = self.backend.asarray(host, accumulation_dtype(self.dtype))
         return Weight(value, self.backend.rounded(value, self.dtype) if parameter.is_matrix else None)
 
     def refuse_if_quantized(self, action: str) -> None:
@@ -147,7 +147,7 @@ class Model(Module):
         """A wide copy of every parameter, by name."""
         with self.backend.active():
             copies = ((name, self.backend.to_numpy(parameter.value)) for name, parameter in self.parameters().items())
-            return {name: copy.astype(wide_dtype(self.dtype), copy=False) for name, copy in copies}
+            return {name: copy.astype(accumulation_dtype(self.dtype), copy=False) for name, copy in copies}
 
     def load_state_dict(self, weights: Mapping[str, Any]) -> None:
         """Overwrite every parameter. Nothing changes unless all names and shapes fit."""
@@ -156,7 +156,7 @@ class Model(Module):
         if odd := sorted(parameters.keys() ^ weights.keys()):
             problem = "lack" if odd[0] in parameters else "have the unknown name"
             raise ValueError(f"The weights {problem} {odd[0]!r} ({len(odd)} names differ from the model's).")
-        arrays = {name: np.asarray(weights[name], wide_dtype(self.dtype)) for name in parameters}
+        arrays = {name: np.asarray(weights[name], accumulation_dtype(self.dtype)) for name in parameters}
         for name, parameter in parameters.items():
             if arrays[name].shape != parameter.shape:
                 raise ValueError(f"{name} has shape {arrays[name].shape}, but the model needs {parameter.shape}.")

@@ -65,7 +65,7 @@ def dense(
     _check_width(x, weight)
     run, kept, constant = x.run, x.kept(), x.constant
     y = run.backend.dense(x.data, weight.weight, bias.value if bias else None, wide)
-    hidden = run.backend.low_rank(x.data, adapter.operands, y) if adapter else None
+    hidden = run.backend.lora(x.data, adapter.operands, y) if adapter else None
     dweight, dbias = run.gradient(weight), run.gradient(bias)
 
     def backward(dy: Array) -> tuple[Array | None]:
@@ -74,7 +74,7 @@ def dense(
         run.backend.dense_backward(dy, data, weight.weight, dweight, dbias, dx)
         if adapter:
             da, db = (_total(run, matrix) for matrix in (adapter.a, adapter.b))
-            run.backend.low_rank_backward(dy, data, hidden, adapter.operands, da, db, dx)
+            run.backend.lora_backward(dy, data, hidden, adapter.operands, da, db, dx)
         return (dx,)
 
     return _record(run, backward, [x], dweight is not None or dbias is not None or adapter is not None, y)[0]
@@ -202,7 +202,7 @@ def route(logits: Tensor, k: int, renormalise: bool, loss: RouterLoss | None) ->
     return routing, _record(run, backward, [logits], False, routing.gates)[0]
 
 
-def _expert_product(
+def _expert_matmul(
     x: Tensor, weight: Parameter, routing: Routing, forward: Callable[..., Array], backward: Callable[..., Array]
 ) -> Tensor:
     _check_width(x, weight)
@@ -212,11 +212,11 @@ def _expert_product(
 
 
 def expert_dense(x: Tensor, weight: Parameter, routing: Routing) -> Tensor:
-    return _expert_product(x, weight, routing, x.run.backend.expert_dense, x.run.backend.expert_dense_backward)
+    return _expert_matmul(x, weight, routing, x.run.backend.expert_dense, x.run.backend.expert_dense_backward)
 
 
 def expert_combine(x: Tensor, weight: Parameter, routing: Routing) -> Tensor:
-    return _expert_product(x, weight, routing, x.run.backend.expert_combine, x.run.backend.expert_combine_backward)
+    return _expert_matmul(x, weight, routing, x.run.backend.expert_combine, x.run.backend.expert_combine_backward)
 
 
 def row_loss(name: str, x: Tensor, targets: Array, weights: Array | None, losses: Array) -> None:

@@ -9,13 +9,13 @@ from ..api.network import Network
 from .canvas import axes_for
 
 GRID = 300
-MOST_POINTS = 3000
-MOST_IN_LEGEND = 10
+MAX_POINTS = 3000
+MAX_IN_LEGEND = 10
 
 
 def _sample(net: Network, x: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
     x, y = net.check_batch(x, y)
-    rows = np.random.default_rng(0).permutation(len(x))[:MOST_POINTS]
+    rows = np.random.default_rng(0).permutation(len(x))[:MAX_POINTS]
     return x[rows], y[rows]
 
 
@@ -38,7 +38,7 @@ def _scatter(ax: Any, net: Network, points: np.ndarray, y: np.ndarray, labels: S
         return
     present = np.unique(classes)
     marks = [ax.scatter(*points[classes == index].T, color=f"C{index}", **style) for index in present]
-    if len(present) <= MOST_IN_LEGEND:
+    if len(present) <= MAX_IN_LEGEND:
         _legend(ax, handles=marks, labels=[str(index if labels is None else labels[index])[:24] for index in present])
 
 
@@ -53,7 +53,7 @@ def fitted_curve(net: Network, x: Any, y: Any, ax: Any = None) -> Any:
     ax.plot(grid, layers[-1].activation, color="black", label="network")
     if len(layers) > 1:
         parts = layers[-2].activation * net.state_dict()[f"layers.{len(layers) - 1}.weight"]
-        few = parts.shape[1] <= MOST_IN_LEGEND
+        few = parts.shape[1] <= MAX_IN_LEGEND
         for i, part in enumerate(parts.T):
             style = (
                 dict(label=f"neuron {i + 1}") if few else dict(color="C0", alpha=0.3, label="neurons" if i == 0 else "")

@@ -12,9 +12,9 @@ from ..formats import metrics
 from ..formats.run import RECORD, read_record
 from .canvas import axes_for, panels
 
-MOST_POINTS = 400
+MAX_POINTS = 400
 CURVES = {"learning_rate": "Learning rate", "gradient_norm": "Gradient norm", "tokens_per_second": "Tokens a second"}
-MOST_DIFFERENCES = 6
+MAX_DIFFERENCES = 6
 
 
 def is_run(folder: StrPath) -> bool:
@@ -72,7 +72,7 @@ def _series(run: Path) -> dict[str, list[tuple[int, Any]]]:
 def _thinned(points: list[tuple[int, Any]]) -> np.ndarray:
     """The means of neighbouring points, as [x, y]."""
     array = np.array(points, float).reshape(-1, 2)
-    return np.transpose([part.mean(axis=0) for part in np.array_split(array, MOST_POINTS) if len(part)] or array)
+    return np.transpose([part.mean(axis=0) for part in np.array_split(array, MAX_POINTS) if len(part)] or array)
 
 
 def _labels(paths: list[Path]) -> list[str]:
@@ -82,7 +82,7 @@ def _labels(paths: list[Path]) -> list[str]:
     differing.sort(key=lambda name: not any(name in given for given, _ in settings))
     labels = []
     for path, (_, chosen) in zip(paths, settings, strict=True):
-        words = [f"{name}={_brief(chosen.get(name))}" for name in differing[:MOST_DIFFERENCES]]
+        words = [f"{name}={_brief(chosen.get(name))}" for name in differing[:MAX_DIFFERENCES]]
         labels.append(
             " " + ": ".join(filter(None, [str(path), ", ".join(words + ["..."] * (len(words) < len(differing)))]))
         )

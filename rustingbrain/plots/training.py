@@ -10,7 +10,7 @@ from ..api.network import Network
 from .canvas import axes_for
 
 GRID = 41
-MOST_NUMBERED = 15
+MAX_NUMBERED = 15
 """Classes up to which a confusion matrix shows its counts."""
 
 Coordinate = tuple[str, int]
@@ -90,7 +90,7 @@ def confusion_matrix(counts: Any, labels: Sequence[object] | None = None, ax: An
         raise ValueError(f"The counts have shape {counts.shape}, but there are {len(names)} labels.")
     ax = axes_for(ax, "Confusion matrix", xlabel="predicted", ylabel="actual")
     image = ax.imshow(counts, cmap="Blues", vmin=0)
-    if len(names) > MOST_NUMBERED:
+    if len(names) > MAX_NUMBERED:
         ax.figure.colorbar(image, ax=ax, label="rows")
         return ax.figure
     slant = dict(rotation=40, ha="right", rotation_mode="anchor") if len("".join(names)) > 30 else {}

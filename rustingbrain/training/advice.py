@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..models.network import DenseStack, Trace
-from .epochs import EpochHistory, Rows
+from .epoch_loop import EpochHistory, Rows
 
 SAMPLE_ROWS = 512
 BLOWN_UP = 4

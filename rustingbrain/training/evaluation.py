@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..backends.operands import Routing, wide_dtype
+from ..backends.operands import Routing, accumulation_dtype
 from ..nn import Model, Pass
 
 BATCH_ROWS = 4096
@@ -20,7 +20,7 @@ def total_loss(
     with backend.active():
         for start in range(0, len(inputs), batch_size):
             x, y = (backend.asarray(array[start : start + batch_size]) for array in (inputs, targets))
-            losses = backend.empty((len(y) * each,), wide_dtype(model.dtype))
+            losses = backend.empty((len(y) * each,), accumulation_dtype(model.dtype))
             model.loss(Pass(backend, model.dtype, routings=routings), x, y, losses)
             total += float(backend.to_numpy(losses).sum(dtype=np.float64))
     return total, model.count(targets)[1]

@@ -18,10 +18,10 @@ DEFAULT_STEPS = 2000
 BUDGETS = ("steps", "tokens", "minutes")
 OPTIMIZERS = {"adamw": "AdamW", "muon": "Muon", "adam": "Adam", "sgd": "SGD"}
 SCHEDULES = ("cosine", "wsd")
-MOST_STEP_TOKENS = 1 << 26
+MAX_STEP_TOKENS = 1 << 26
 LONGEST_DEFAULT = 2048
 """Published models take sequences of up to 131,072 tokens, which nobody trains on unasked."""
-MOST_MUON_COST = 1.5
+MAX_MUON_COST = 1.5
 """Muon's products as a multiple of the model's. At 1.3, which is the `moe` preset's, it still wins by the clock."""
 
 
@@ -37,7 +37,7 @@ def faster_optimizer(config: "LmConfig", tokens_per_step: int) -> str:
     layers = Layers(config)
     hidden = sum(p.size for p in layers.parameters().values() if p.is_matrix and p.hidden)
     cost = 17 * config.d_model * hidden / (6 * layers.n_active_parameters * tokens_per_step)
-    return "muon" if cost < MOST_MUON_COST else "adamw"
+    return "muon" if cost < MAX_MUON_COST else "adamw"
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class RunSettings:
 
         for name in ("batch_size", "keep", *given("steps", "tokens", "seq_len", "micro_batch_size", "save_every")):
             whole_number(name, getattr(self, name))
-        whole_number("batch_size", self.batch_size, most=MOST_STEP_TOKENS // (self.seq_len or 1))
+        whole_number("batch_size", self.batch_size, most=MAX_STEP_TOKENS // (self.seq_len or 1))
         for name in given("warmup", "recompute"):
             whole_number(name, getattr(self, name), least=0)
         for name in ("save_minutes", *given("minutes", "clip_norm")):

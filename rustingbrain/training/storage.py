@@ -1,6 +1,6 @@
 """Moves a model's trainable parameters into flat buffers."""
 
-from ..backends.operands import Array, Flat, Weight, wide_dtype
+from ..backends.operands import Array, Flat, Weight, accumulation_dtype
 from ..nn import Model, Parameter
 from .layout import Layout
 
@@ -10,7 +10,7 @@ class FlatStorage:
         self.model, self._starts = model, layout.starts
         if not layout.size:
             raise ValueError("The model has no trainable parameter.")
-        values, gradients = (model.backend.zeros((layout.size,), wide_dtype(model.dtype)) for _ in range(2))
+        values, gradients = (model.backend.zeros((layout.size,), accumulation_dtype(model.dtype)) for _ in range(2))
         self.flat = Flat(values, gradients, model.backend.rounded(values, model.dtype), layout.n_decayed)
         self.gradients = {parameter: self._view(gradients, parameter) for parameter in self._starts}
         self._token = object()

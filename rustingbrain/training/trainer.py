@@ -7,16 +7,16 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ..backends import Backend
-from ..backends.operands import Array, DType, Status, wide_dtype
+from ..backends.operands import Array, DType, Status, accumulation_dtype
 from ..checks import number, whole_number
 from ..nn import Model, Pass
+from .distributed import World
 from .evaluation import total_loss
 from .layout import Layout
 from .optimizers import AdamW, Muon, Optimizer
 from .schedules import Schedule
 from .storage import FlatStorage
 from .updater import Read, Updater
-from .world import World
 
 LossFunction = Callable[..., None]
 
@@ -68,7 +68,7 @@ class Trainer:
         self.clip_norm = None if clip_norm is None else number("clip_norm", clip_norm)
         self.micro_batch_size = None if micro_batch_size is None else whole_number("micro_batch_size", micro_batch_size)
         self.recompute = whole_number("recompute", recompute, least=0)
-        self._wide = wide_dtype(model.dtype)
+        self._wide = accumulation_dtype(model.dtype)
         layout = Layout(model.parameters().values(), isinstance(self.optimizer, Muon), self.world.size)
         _check_alike(
             self.world,

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 import numpy as np
 
 from ..backends import Backend
-from ..backends.operands import BFLOAT16, Array, DType, Flat, Stack, Status, wide_dtype
+from ..backends.operands import BFLOAT16, Array, DType, Flat, Stack, Status, accumulation_dtype
 from ..checks import one_of
 from ..nn import Model, Parameter
+from .distributed import World
 from .layout import Layout
 from .optimizers import Muon, Optimizer, Shard
-from .world import World
 
 Read = Callable[[str, tuple[int, ...]], np.ndarray]
 """Gives the stored tensor of that name and shape."""
@@ -19,7 +19,7 @@ Read = Callable[[str, tuple[int, ...]], np.ndarray]
 
 def moment_dtype(moments: str, dtype: DType) -> DType:
     """A model in float64 keeps its "float32" moments in float64."""
-    return BFLOAT16 if one_of("moments", moments, ("float32", "bfloat16")) == "bfloat16" else wide_dtype(dtype)
+    return BFLOAT16 if one_of("moments", moments, ("float32", "bfloat16")) == "bfloat16" else accumulation_dtype(dtype)
 
 
 def optimizer_bytes(
@@ -49,7 +49,7 @@ class Updater:
         self._backend, self._layout, self._flat, self._world = model.backend, layout, flat, world
         self._names = {name: parameter for name, parameter in model.parameters().items() if parameter in layout.starts}
         self._moment_names = [optimizer.moments(bool(span.matrices)) for span in layout.spans]
-        backend, wide, self._kept = model.backend, wide_dtype(model.dtype), moment_dtype(moments, model.dtype)
+        backend, wide, self._kept = model.backend, accumulation_dtype(model.dtype), moment_dtype(moments, model.dtype)
         self._shards = {
             i: Shard(
                 flat.part(span.start, span.stop),

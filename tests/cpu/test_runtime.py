@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import rustingbrain as rb
-from rustingbrain.backends.cpu import attention, pool, product
+from rustingbrain.backends.cpu import attention, gemm, pool
 from rustingbrain.diagnostics.cases import CASES
 from rustingbrain.diagnostics.parity import compare
 from rustingbrain.diagnostics.workloads import SHAPES, Workload
@@ -127,7 +127,7 @@ def test_one_sequence_gives_64_cores_work(monkeypatch):
         tasks[launch] = min(n_tasks, tasks.get(launch, n_tasks))
         launch(threads, n_tasks, *arguments)
 
-    for module, names in {product: ("_product", "_add_outer"), attention: ("_forward", "_backward")}.items():
+    for module, names in {gemm: ("_product", "_add_outer"), attention: ("_forward", "_backward")}.items():
         for name in names:
             monkeypatch.setattr(module, name, partial(counted, getattr(module, name)))
     workload = Workload(replace(SHAPES["base"].config, n_layers=1, vocab_size=1000), 1, 1024)

@@ -18,7 +18,7 @@ def test_the_suite_runs_on_a_card(simulate, monkeypatch):
     monkeypatch.setattr(suite, "SUITE", replace(suite.SUITE, **small))
     monkeypatch.setattr(suite, "NETWORK_BATCHES", 3)
     monkeypatch.setattr(kernels, "COPY_BYTES", 1 << 16)
-    monkeypatch.setattr(kernels, "GPU_PRODUCT", (64, 64, 64))
+    monkeypatch.setattr(kernels, "GPU_MATMUL", (64, 64, 64))
     results = rb.bench(backend)["results"]
     assert [result["precision"] for result in results] == ["float32", "bfloat16"]
     for result in results:

@@ -82,7 +82,7 @@ def test_constants_are_the_libraries_own():
     assert (types, computed) == (device.DATA_TYPES, device.COMPUTE_TYPES)
     assert (int(False), int(True)) == (cublas.Operation.N, cublas.Operation.T)
     assert cublas.GemmAlgo.DEFAULT == device.DEFAULT_ALGORITHM
-    assert cublas.Math.DISALLOW_REDUCED_PRECISION_REDUCTION == device.NO_NARROW_REDUCTION
+    assert cublas.Math.DISALLOW_REDUCED_PRECISION_REDUCTION == device.NO_REDUCED_PRECISION_REDUCTION
     assert cupy.cuda.driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES == device.MAX_DYNAMIC_SHARED_BYTES
 
 

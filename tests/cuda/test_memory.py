@@ -7,9 +7,9 @@ import pytest
 
 import rustingbrain as rb
 from rustingbrain.models.presets import PRESETS
-from rustingbrain.training.memory import plan_memory
+from rustingbrain.training.distributed import World
+from rustingbrain.training.memory_plan import plan_memory
 from rustingbrain.training.settings import RunSettings
-from rustingbrain.training.world import World
 from tests.toys import DENSE, batch
 
 from .choosers import Nth

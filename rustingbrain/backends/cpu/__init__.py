@@ -10,8 +10,8 @@ from .dense import DenseKernels
 from .elementwise import ElementwiseKernels
 from .experts import ExpertKernels
 from .footprint import CpuFootprint
+from .lora import LoraKernels
 from .loss import LossKernels
-from .low_rank import LowRankKernels
 from .muon import MuonKernels
 from .norm import NormKernels
 from .routing import RoutingKernels
@@ -27,7 +27,7 @@ class CpuBackend(
     ElementwiseKernels,
     ExpertKernels,
     LossKernels,
-    LowRankKernels,
+    LoraKernels,
     MuonKernels,
     NormKernels,
     RoutingKernels,

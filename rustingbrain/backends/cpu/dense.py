@@ -8,8 +8,8 @@ from ..operands import FLOAT32, Array, DType, Int8Weight, Weight
 from . import int8
 from .base import or_nothing, task_rows
 from .dots import dots
+from .gemm import add_weight_gradient, product
 from .launch import kernel
-from .product import add_weight_gradient, product
 from .replay import state
 from .simd import at, load, splat, store
 from .target import LANES

@@ -3,9 +3,9 @@
 from ..operands import Array, Routing, Weight
 from .base import CpuBase, task_rows
 from .dots import dots
+from .gemm import add_weight_gradient, product
 from .launch import kernel
 from .packing import NO_ROWS
-from .product import add_weight_gradient, product
 from .replay import state
 from .simd import at, load, splat, store
 from .target import LANES

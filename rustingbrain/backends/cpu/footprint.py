@@ -27,5 +27,5 @@ class CpuFootprint(Footprint):
         kept = worth_keeping(rows // math.prod(weight[:-2]), dtype, in_step, stored)
         return math.prod(weight) * dtype.itemsize * kept
 
-    def product(self, weight: Shape, rows: int, dtype: DType, backward: bool) -> int:
+    def matmul(self, weight: Shape, rows: int, dtype: DType, backward: bool) -> int:
         return (math.prod(weight) + backward * rows * sum(weight[-2:])) * dtype.itemsize

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..operands import BFLOAT16, FLOAT32, GROUP, Array, DType, Int8Weight
-from ..quantizing import LARGEST_CODE, LEAST_SCALE
+from ..quantizing import MAX_CODE, MIN_SCALE
 from . import memory
 from .base import CpuBase, task_rows
 from .jit import helper
@@ -24,10 +24,10 @@ def _quantize(task: int, thread: int, size: int, matrix: Array, codes: Array, sc
             for j in range(start, start + GROUP, LANES):
                 x = load(at(matrix, i), j, n)
                 peaks, faults = maximum(maximum(x, 0 - x), peaks), faults + x * 0
-            scale = (max_lane(peaks) + sum_lanes(faults)) / np.float32(LARGEST_CODE)
+            scale = (max_lane(peaks) + sum_lanes(faults)) / np.float32(MAX_CODE)
             scales[i, start // GROUP] = scale
             for j in range(start, start + GROUP, LANES):
-                store(at(codes, i), j, j + LANES, load(at(matrix, i), j, n) / max(scale, LEAST_SCALE))
+                store(at(codes, i), j, j + LANES, load(at(matrix, i), j, n) / max(scale, MIN_SCALE))
 
 
 @helper

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ..operands import FLOAT32, Array, DType, wide_dtype
+from ..operands import FLOAT32, Array, DType, accumulation_dtype
 from ..portable import PortableBackend
 from .datasheet import peak_flops
 from .device import Device, NcclCollectives
 from .footprint import CupyFootprint
-from .products import multiply
+from .gemm import gemm
 from .replay import Replay
 
 OLDEST_BFLOAT16 = 80
@@ -77,10 +77,10 @@ class CupyBackend(PortableBackend):
     def matmul(self, a: Array, b: Array) -> Array:
         if a.dtype != b.dtype:
             a, b = self.widen(a), self.widen(b)
-        out = self.empty((*a.shape[:-1], b.shape[-1]), wide_dtype(a.dtype))
+        out = self.empty((*a.shape[:-1], b.shape[-1]), accumulation_dtype(a.dtype))
         stacks = (x.reshape(-1, *x.shape[-2:]) if x.ndim > 3 else x for x in (a, b, out))
-        multiply(self.device, *stacks)
+        gemm(self.device, *stacks)
         return out
 
-    def _add_product(self, a: Array, b: Array, out: Array) -> None:
-        multiply(self.device, a, b, out, add=True)
+    def add_matmul(self, a: Array, b: Array, out: Array) -> None:
+        gemm(self.device, a, b, out, add=True)

@@ -15,13 +15,13 @@ import numpy as np
 from ...extras import install_line
 from ..base import BackendUnavailableError
 from ..collectives import Collectives, Owned
-from ..operands import BFLOAT16, FLOAT32, FLOAT64, Array, wide_dtype
+from ..operands import BFLOAT16, FLOAT32, FLOAT64, Array, accumulation_dtype
 
 # Values of cudaDataType, cublasComputeType_t, cublasGemmAlgo_t, cublasMath_t and CUfunction_attribute.
 DATA_TYPES = {FLOAT32: 0, FLOAT64: 1, BFLOAT16: 14}
 COMPUTE_TYPES = {FLOAT32: 68, FLOAT64: 70}  # 68 is true float32: TF32 would be 77
 DEFAULT_ALGORITHM = -1
-NO_NARROW_REDUCTION = 16
+NO_REDUCED_PRECISION_REDUCTION = 16
 MAX_DYNAMIC_SHARED_BYTES = 8
 
 # Values of ncclDataType_t and ncclRedOp_t.
@@ -170,7 +170,7 @@ class Device:
             weakref.finalize(self, cublas.destroy, self._handle).atexit = False
             cublas.set_stream(self._handle, self.stream.ptr)  # first, because it discards the workspace
             cublas.set_workspace(self._handle, self._workspace.data.ptr, WORKSPACE_BYTES)
-            cublas.set_math_mode(self._handle, NO_NARROW_REDUCTION)
+            cublas.set_math_mode(self._handle, NO_REDUCED_PRECISION_REDUCTION)
             blas = cublas.get_version(self._handle)
         self.versions = {
             "CUDA driver": f"{self.driver // 1000}.{self.driver % 1000 // 10}",
@@ -261,7 +261,7 @@ class Device:
 
     def gemm(self, batch: int, m: int, n: int, k: int, a: Matrices, b: Matrices, c: Matrices, add: bool) -> None:
         """Column-major c [m, n] = a [m, k] @ b [k, n], plus what c held if `add`, summed in the wide type."""
-        cublas, wide = self._cublas, wide_dtype(a.array.dtype)
+        cublas, wide = self._cublas, accumulation_dtype(a.array.dtype)
         zero = ZERO_AND_ONE[wide].ctypes.data
         one = zero + wide.itemsize
 

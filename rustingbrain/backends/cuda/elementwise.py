@@ -6,7 +6,7 @@ from triton.language import constexpr
 
 from ..operands import FLOAT32, Array
 from ..portable.elementwise import DROPOUT_BITS, dropout_threshold
-from .launch import TritonKernels, cdiv, load_wide, my_tile, row_tile
+from .launch import TritonBackend, cdiv, load_float32, my_tile, row_tile
 
 UNUSED_BITS = constexpr(32 - DROPOUT_BITS)
 
@@ -15,13 +15,13 @@ UNUSED_BITS = constexpr(32 - DROPOUT_BITS)
 def _add(a, b, y, n_rows, WIDTH: constexpr, ROWS: constexpr, BLOCK: constexpr):
     row, column, inside = my_tile(n_rows, WIDTH, ROWS, BLOCK)
     at = row * WIDTH + column
-    tl.store(y + at, load_wide(a + at, inside) + load_wide(b + at, inside), inside)
+    tl.store(y + at, load_float32(a + at, inside) + load_float32(b + at, inside), inside)
 
 
 @triton.jit
 def _gate_up_sigmoid(gates, inside, WIDTH):
-    gate = load_wide(gates, inside)
-    return gate, load_wide(gates + WIDTH, inside), 1 / (1 + tl.exp(tl.minimum(-gate, 80.0)))  # exp(80) is finite
+    gate = load_float32(gates, inside)
+    return gate, load_float32(gates + WIDTH, inside), 1 / (1 + tl.exp(tl.minimum(-gate, 80.0)))  # exp(80) is finite
 
 
 @triton.jit
@@ -30,7 +30,7 @@ def _swiglu(gate_up, row_scale, y, n_rows, WIDTH: constexpr, ROWS: constexpr, BL
     gate, up, sigmoid = _gate_up_sigmoid(gate_up + row * (2 * WIDTH) + column, inside, WIDTH)
     result = gate * sigmoid * up
     if row_scale is not None:
-        result *= load_wide(row_scale + row, row < n_rows)
+        result *= load_float32(row_scale + row, row < n_rows)
     tl.store(y + row * WIDTH + column, result, inside)
 
 
@@ -45,10 +45,10 @@ def _swiglu_backward(
         column = start + first_columns
         inside, at = (row < n_rows) & (column < WIDTH), row * (2 * WIDTH) + column
         gate, up, sigmoid = _gate_up_sigmoid(gate_up + at, inside, WIDTH)
-        upstream, silu = load_wide(dy + row * WIDTH + column, inside), gate * sigmoid
+        upstream, silu = load_float32(dy + row * WIDTH + column, inside), gate * sigmoid
         if row_scale is not None:
             dscale += upstream * silu * up
-            upstream *= load_wide(row_scale + row, row < n_rows)
+            upstream *= load_float32(row_scale + row, row < n_rows)
         tl.store(dgate_up + at, upstream * up * (sigmoid + silu * (1 - sigmoid)), inside)
         tl.store(dgate_up + at + WIDTH, upstream * silu, inside)
     if row_scale is not None:
@@ -69,27 +69,31 @@ def _dropout(x, y, key, site, first_row, threshold, gain, n_rows, WIDTH: constex
     row_key = mix(mix((tl.load(key) ^ site).to(tl.uint32)) ^ (first_row + row).to(tl.uint32))
     kept = (mix(row_key ^ column.to(tl.uint32)) >> UNUSED_BITS).to(tl.int32) >= threshold
     at = row * WIDTH + column
-    tl.store(y + at, tl.where(kept, load_wide(x + at, inside) * gain, 0.0), inside)
+    tl.store(y + at, tl.where(kept, load_float32(x + at, inside) * gain, 0.0), inside)
 
 
-class ElementwiseKernels(TritonKernels):
-    def add(self, a: Array, b: Array) -> Array:
-        y = self.empty(a.shape, a.dtype)
-        self.launch_tiles(_add, (len(a), a.size // len(a)), a, b, y)
-        return y
+def add(backend: TritonBackend, a: Array, b: Array) -> Array:
+    y = backend.empty(a.shape, a.dtype)
+    backend.launch_tiles(_add, (len(a), a.size // len(a)), a, b, y)
+    return y
 
-    def swiglu(self, gate_up: Array, row_scale: Array | None = None) -> Array:
-        y = self.empty((len(gate_up), gate_up.shape[1] // 2), gate_up.dtype)
-        self.launch_tiles(_swiglu, y.shape, gate_up, row_scale, y)
-        return y
 
-    def swiglu_backward(self, dy: Array, gate_up: Array, row_scale: Array | None) -> tuple[Array, Array | None]:
-        rows, tile = len(dy), row_tile(dy.shape[1])
-        gradients = self.empty(gate_up.shape, dy.dtype), None if row_scale is None else self.empty((rows,), FLOAT32)
-        self.launch(_swiglu_backward, (cdiv(rows, tile["ROWS"]),), dy, gate_up, row_scale, *gradients, rows, **tile)
-        return gradients
+def swiglu(backend: TritonBackend, gate_up: Array, row_scale: Array | None = None) -> Array:
+    y = backend.empty((len(gate_up), gate_up.shape[1] // 2), gate_up.dtype)
+    backend.launch_tiles(_swiglu, y.shape, gate_up, row_scale, y)
+    return y
 
-    def dropout(self, x: Array, rate: float, key: Array, site: int, first_row: int) -> Array:
-        y = self.empty(x.shape, x.dtype)
-        self.launch_tiles(_dropout, x.shape, x, y, key, site, first_row, dropout_threshold(rate), 1 / (1 - rate))
-        return y
+
+def swiglu_backward(
+    backend: TritonBackend, dy: Array, gate_up: Array, row_scale: Array | None
+) -> tuple[Array, Array | None]:
+    rows, tile = len(dy), row_tile(dy.shape[1])
+    gradients = backend.empty(gate_up.shape, dy.dtype), None if row_scale is None else backend.empty((rows,), FLOAT32)
+    backend.launch(_swiglu_backward, (cdiv(rows, tile["ROWS"]),), dy, gate_up, row_scale, *gradients, rows, **tile)
+    return gradients
+
+
+def dropout(backend: TritonBackend, x: Array, rate: float, key: Array, site: int, first_row: int) -> Array:
+    y = backend.empty(x.shape, x.dtype)
+    backend.launch_tiles(_dropout, x.shape, x, y, key, site, first_row, dropout_threshold(rate), 1 / (1 - rate))
+    return y

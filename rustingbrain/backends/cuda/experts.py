@@ -13,10 +13,12 @@ import triton.language as tl
 from triton.language import constexpr
 
 from ..operands import BFLOAT16, FLOAT32, Array, DType, Routing, Weight
-from .launch import Tile, TritonKernels, cdiv, dot, load_wide, my_tile, power_of_two
+from . import int8
+from .launch import Tile, TritonBackend, cdiv, dot, load_float32, my_tile, power_of_two
+from .routing import indexed, my_expert
 from .tuner import Sample, random_array
 
-PRODUCT_TILES = {
+MATMUL_TILES = {
     BFLOAT16: [Tile(128, 128, 64, 8, 3), Tile(128, 256, 64, 8, 3), Tile(64, 128, 64, 4, 4)],
     FLOAT32: [Tile(64, 64, 16, 4, 3), Tile(128, 64, 16, 8, 3)],
 }
@@ -29,7 +31,7 @@ SAMPLE_OFFSETS = np.array([0, 137, 137, 150], np.int32)
 
 
 @triton.jit
-def _product(
+def _matmul(
     x,
     weight,
     y,
@@ -66,25 +68,6 @@ def _product(
 
 
 @triton.jit
-def my_expert(offsets, n_experts, tile, EXPERTS, M):
-    """Whose tile of M slots that is, its first slot, and where the expert's end. Past the last tile there are none."""
-    each = tl.arange(0, EXPERTS)
-    sizes = tl.load(offsets + each + 1, each < n_experts, other=0) - tl.load(offsets + each, each < n_experts, other=0)
-    tiles = tl.cdiv(sizes, M)
-    passed = tl.cumsum(tiles, 0) <= tile
-    expert = tl.sum(passed.to(tl.int32))
-    first = tl.load(offsets + expert, expert < n_experts, other=0) + (tile - tl.sum(tl.where(passed, tiles, 0))) * M
-    return expert, first, tl.load(offsets + expert + 1, expert < n_experts, other=0)
-
-
-@triton.jit
-def indexed(index, slot, present):
-    if index is not None:
-        slot = tl.load(index + slot, present, other=0)
-    return slot.to(tl.int64)
-
-
-@triton.jit
 def _weight_gradient(
     dy, x, dweight, offsets, dy_rows, x_rows, OUT: constexpr, IN: constexpr, M: constexpr, N: constexpr, K: constexpr
 ):
@@ -103,7 +86,7 @@ def _weight_gradient(
             total = dot(tl.trans(a), b, total)
         at = dweight + expert.to(tl.int64) * (OUT * IN) + outs[:, None] * IN + ins
         inside = (outs[:, None] < OUT) & (ins < IN)
-        tl.store(at, load_wide(at, inside) + total, inside)
+        tl.store(at, load_float32(at, inside) + total, inside)
 
 
 @triton.jit
@@ -112,7 +95,7 @@ def _sum_by_token(x, slots, y, n_tokens, K: constexpr, WIDTH: constexpr, ROWS: c
     total = tl.zeros([ROWS, BLOCK], tl.float32)
     for choice in tl.static_range(K):
         slot = tl.load(slots + token * K + choice, token < n_tokens, other=0).to(tl.int64)
-        total += load_wide(x + slot * WIDTH + column, inside)
+        total += load_float32(x + slot * WIDTH + column, inside)
     tl.store(y + token * WIDTH + column, total, inside)
 
 
@@ -123,7 +106,7 @@ def _sample_rows(dtype: DType, width: int, indexed: bool) -> tuple[np.ndarray, n
     return rows, index, (rows if index is None else rows[index]).astype(FLOAT32)
 
 
-def _product_sample(dtype: DType, shape: tuple[int, ...], gathers: bool, scatters: bool, transpose: bool) -> Sample:
+def _matmul_sample(dtype: DType, shape: tuple[int, ...], gathers: bool, scatters: bool, transpose: bool) -> Sample:
     x, gather, read = _sample_rows(dtype, shape[1] if transpose else shape[0], gathers)
     weight, scatter = random_array(dtype, len(SAMPLE_OFFSETS) - 1, *shape), _sample_rows(dtype, 1, scatters)[1]
     matrices = (weight.swapaxes(1, 2) if transpose else weight).astype(FLOAT32)
@@ -140,87 +123,115 @@ def _gradient_sample(dtype: DType, shape: tuple[int, ...], dy_indexed: bool, x_i
     return Sample((dy, x, earlier, SAMPLE_OFFSETS, dy_rows, x_rows), (wanted,))
 
 
-class ExpertKernels(TritonKernels):
-    def expert_dense(self, x: Array, weight: Weight, routing: Routing) -> Array:
-        return self._grouped(x, weight, routing, routing.tokens, None, transpose=True)
+def expert_dense(backend: TritonBackend, x: Array, weight: Weight, routing: Routing) -> Array:
+    return _grouped(backend, x, weight, routing, routing.tokens, None, transpose=True)
 
-    def expert_dense_backward(
-        self, dy: Array, x: Array, weight: Weight, routing: Routing, dweight: Array | None
-    ) -> Array:
-        self._add_gradient(dy, x, dweight, routing, None, routing.tokens)
-        return self._grouped_to_tokens(dy, weight, routing, transpose=False)
 
-    def expert_combine(self, x: Array, weight: Weight, routing: Routing) -> Array:
-        return self._grouped_to_tokens(x, weight, routing, transpose=True)
+def expert_dense_backward(
+    backend: TritonBackend, dy: Array, x: Array, weight: Weight, routing: Routing, dweight: Array | None
+) -> Array:
+    _add_gradient(backend, dy, x, dweight, routing, None, routing.tokens)
+    return _grouped_to_tokens(backend, dy, weight, routing, transpose=False)
 
-    def expert_combine_backward(
-        self, dy: Array, x: Array, weight: Weight, routing: Routing, dweight: Array | None
-    ) -> Array:
-        self._add_gradient(dy, x, dweight, routing, routing.tokens, None)
-        return self._grouped(dy, weight, routing, routing.tokens, None, transpose=False)
 
-    def _grouped_to_tokens(self, x: Array, weight: Weight, routing: Routing, transpose: bool) -> Array:
-        n_tokens, k = routing.slots.shape
-        rows = self._grouped(x, weight, routing, None, routing.tokens if k == 1 else None, transpose)
-        if k == 1:
-            return rows
-        y = self.empty((n_tokens, rows.shape[1]), x.dtype)
-        self.launch_tiles(_sum_by_token, y.shape, rows, routing.slots, y, K=k)
-        return y
+def expert_combine(backend: TritonBackend, x: Array, weight: Weight, routing: Routing) -> Array:
+    return _grouped_to_tokens(backend, x, weight, routing, transpose=True)
 
-    def _grouped(
-        self, x: Array, weight: Weight, routing: Routing, gather: Array | None, scatter: Array | None, transpose: bool
-    ) -> Array:
-        n_slots, shape = len(routing.tokens), weight.value.shape
-        arguments = x, weight.operand, routing.offsets, gather, scatter, n_slots, transpose
-        form = gather is not None, scatter is not None, transpose
-        kernel = f"expert product {x.dtype} {shape}" + _marks(["gathered", "scattered", "transposed"], form)
-        candidates = {str(tile): partial(self._product, tile) for tile in self._expert_tiles(PRODUCT_TILES, x.dtype)}
-        sample = partial(_product_sample, x.dtype, shape[1:], *form)
-        return self.tuner.choose(kernel, n_slots, candidates, sample, lambda: arguments)(*arguments)
 
-    def _product(
-        self,
-        tile: Tile,
-        x: Array,
-        weight: Array,
-        offsets: Array,
-        gather: Array | None,
-        scatter: Array | None,
-        n_slots: int,
-        transpose: bool,
-    ) -> Array:
-        n_experts, outer = len(weight), weight.shape[1 if transpose else 2]
-        y = self.empty((n_slots, outer), x.dtype)
-        # The host does not know the sizes, so it launches the most tiles that they can need.
-        row_tiles = min(n_slots, n_slots // tile.m + n_experts)
-        sizes = dict(INNER=x.shape[1], OUTER=outer, TRANSPOSE=transpose, EXPERTS=max(32, power_of_two(n_experts)))
-        grid = (row_tiles * cdiv(outer, tile.n),)
-        self.launch(_product, grid, x, weight, y, offsets, gather, scatter, n_experts, **sizes, **tile.options())
-        return y
+def expert_combine_backward(
+    backend: TritonBackend, dy: Array, x: Array, weight: Weight, routing: Routing, dweight: Array | None
+) -> Array:
+    _add_gradient(backend, dy, x, dweight, routing, routing.tokens, None)
+    return _grouped(backend, dy, weight, routing, routing.tokens, None, transpose=False)
 
-    def _add_gradient(
-        self, dy: Array, x: Array, dweight: Array | None, routing: Routing, dy_rows: Array | None, x_rows: Array | None
-    ) -> None:
-        if dweight is None:
-            return
-        indices, form = (routing.offsets, dy_rows, x_rows), (dy_rows is not None, x_rows is not None)
-        kernel = f"expert gradient {x.dtype} {dweight.shape}" + _marks(["dy gathered", "x gathered"], form)
-        candidates = {str(tile): partial(self._gradient, tile) for tile in self._expert_tiles(GRADIENT_TILES, x.dtype)}
-        sample = partial(_gradient_sample, x.dtype, dweight.shape[1:], *form)
-        add = self.tuner.choose(
-            kernel, len(routing.tokens), candidates, sample, lambda: (dy, x, self.zeros(dweight.shape), *indices)
-        )
-        add(dy, x, dweight, *indices)
 
-    def _gradient(self, tile: Tile, dy: Array, x: Array, dweight: Array, *indices: Array | None) -> Array:
-        n_experts, n_out, n_in = dweight.shape
-        grid = cdiv(n_in, tile.n), cdiv(n_out, tile.m), n_experts
-        self.launch(_weight_gradient, grid, dy, x, dweight, *indices, OUT=n_out, IN=n_in, **tile.options())
-        return dweight
+def _grouped_to_tokens(backend: TritonBackend, x: Array, weight: Weight, routing: Routing, transpose: bool) -> Array:
+    n_tokens, k = routing.slots.shape
+    rows = _grouped(backend, x, weight, routing, None, routing.tokens if k == 1 else None, transpose)
+    if k == 1:
+        return rows
+    y = backend.empty((n_tokens, rows.shape[1]), x.dtype)
+    backend.launch_tiles(_sum_by_token, y.shape, rows, routing.slots, y, K=k)
+    return y
 
-    def _expert_tiles(self, tiles: dict[DType, list[Tile]], dtype: DType) -> list[Tile]:
-        return self.fitting(tiles[dtype], lambda tile: tile.stages * (tile.m + tile.n) * tile.k * dtype.itemsize)
+
+def _grouped(
+    backend: TritonBackend,
+    x: Array,
+    weight: Weight,
+    routing: Routing,
+    gather: Array | None,
+    scatter: Array | None,
+    transpose: bool,
+) -> Array:
+    if transpose and len(routing.slots) <= int8.FEW_ROWS:
+        y = backend.empty((len(routing.tokens), weight.shape[1]), x.dtype)
+        return int8.matmul_few_rows(backend, y, x, weight, (routing.offsets, gather, scatter))
+    weight = int8.dequantized(backend, weight)
+    n_slots, shape = len(routing.tokens), weight.shape
+    arguments = x, weight.operand, routing.offsets, gather, scatter, n_slots, transpose
+    form = gather is not None, scatter is not None, transpose
+    kernel = f"expert matmul {x.dtype} {shape}" + _marks(["gathered", "scattered", "transposed"], form)
+    candidates = {
+        str(tile): partial(_launch_matmul, backend, tile) for tile in _expert_tiles(backend, MATMUL_TILES, x.dtype)
+    }
+    sample = partial(_matmul_sample, x.dtype, shape[1:], *form)
+    return backend.tuner.choose(kernel, n_slots, candidates, sample, lambda: arguments)(*arguments)
+
+
+def _launch_matmul(
+    backend: TritonBackend,
+    tile: Tile,
+    x: Array,
+    weight: Array,
+    offsets: Array,
+    gather: Array | None,
+    scatter: Array | None,
+    n_slots: int,
+    transpose: bool,
+) -> Array:
+    n_experts, outer = len(weight), weight.shape[1 if transpose else 2]
+    y = backend.empty((n_slots, outer), x.dtype)
+    # The host does not know the sizes, so it launches the most tiles that they can need.
+    row_tiles = min(n_slots, n_slots // tile.m + n_experts)
+    sizes = dict(INNER=x.shape[1], OUTER=outer, TRANSPOSE=transpose, EXPERTS=max(32, power_of_two(n_experts)))
+    grid = (row_tiles * cdiv(outer, tile.n),)
+    backend.launch(_matmul, grid, x, weight, y, offsets, gather, scatter, n_experts, **sizes, **tile.options())
+    return y
+
+
+def _add_gradient(
+    backend: TritonBackend,
+    dy: Array,
+    x: Array,
+    dweight: Array | None,
+    routing: Routing,
+    dy_rows: Array | None,
+    x_rows: Array | None,
+) -> None:
+    if dweight is None:
+        return
+    indices, form = (routing.offsets, dy_rows, x_rows), (dy_rows is not None, x_rows is not None)
+    kernel = f"expert gradient {x.dtype} {dweight.shape}" + _marks(["dy gathered", "x gathered"], form)
+    candidates = {
+        str(tile): partial(_gradient, backend, tile) for tile in _expert_tiles(backend, GRADIENT_TILES, x.dtype)
+    }
+    sample = partial(_gradient_sample, x.dtype, dweight.shape[1:], *form)
+    add = backend.tuner.choose(
+        kernel, len(routing.tokens), candidates, sample, lambda: (dy, x, backend.zeros(dweight.shape), *indices)
+    )
+    add(dy, x, dweight, *indices)
+
+
+def _gradient(backend: TritonBackend, tile: Tile, dy: Array, x: Array, dweight: Array, *indices: Array | None) -> Array:
+    n_experts, n_out, n_in = dweight.shape
+    grid = cdiv(n_in, tile.n), cdiv(n_out, tile.m), n_experts
+    backend.launch(_weight_gradient, grid, dy, x, dweight, *indices, OUT=n_out, IN=n_in, **tile.options())
+    return dweight
+
+
+def _expert_tiles(backend: TritonBackend, tiles: dict[DType, list[Tile]], dtype: DType) -> list[Tile]:
+    return backend.fitting(tiles[dtype], lambda tile: tile.stages * (tile.m + tile.n) * tile.k * dtype.itemsize)
 
 
 def _marks(words: list[str], flags: tuple[bool, ...]) -> str:

@@ -24,5 +24,5 @@ class CupyFootprint(Footprint):
 class CudaFootprint(CupyFootprint):
     """cuBLAS and the Triton kernels work in place."""
 
-    def product(self, weight: Shape, rows: int, dtype: DType, backward: bool) -> int:
+    def matmul(self, weight: Shape, rows: int, dtype: DType, backward: bool) -> int:
         return 0

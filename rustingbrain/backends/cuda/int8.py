@@ -8,10 +8,9 @@ import triton.language as tl
 from triton.language import constexpr
 
 from .. import operands
-from ..operands import BFLOAT16, Array, DType, Int8Weight, Routing, Weight
-from .dense import DenseKernels, padded
-from .experts import ExpertKernels, indexed, my_expert
-from .launch import Tile, cdiv, dot, load_wide, my_tile, power_of_two
+from ..operands import BFLOAT16, Array, Int8Weight, Weight
+from .launch import Tile, TritonBackend, cdiv, dot, load_float32, my_tile, power_of_two
+from .routing import indexed, my_expert
 
 GROUP = constexpr(operands.GROUP)
 FEW_ROWS = 32
@@ -23,7 +22,9 @@ def _expand(codes, scales, ids, y, n_rows, WIDTH: constexpr, ROWS: constexpr, BL
     GROUPS: constexpr = (WIDTH + GROUP - 1) // GROUP
     row, column, inside = my_tile(n_rows, WIDTH, ROWS, BLOCK)
     groups = indexed(ids, row, row < n_rows) * GROUPS
-    values = load_wide(codes + groups * GROUP + column, inside) * load_wide(scales + groups + column // GROUP, inside)
+    values = load_float32(codes + groups * GROUP + column, inside) * load_float32(
+        scales + groups + column // GROUP, inside
+    )
     tl.store(y + row * WIDTH + column, values, inside)
 
 
@@ -33,7 +34,9 @@ def _expanded(codes, scales, rows, present, start, INNER, N, K):
     GROUPS: constexpr = (INNER + GROUP - 1) // GROUP
     group = start // GROUP + tl.arange(0, K // GROUP)[None, :, None]
     at, inside = rows[:, None, None] * GROUPS + group, present[:, None, None] & (group < GROUPS)
-    values = load_wide(codes + at * GROUP + tl.arange(0, GROUP)[None, None, :], inside) * load_wide(scales + at, inside)
+    values = load_float32(codes + at * GROUP + tl.arange(0, GROUP)[None, None, :], inside) * load_float32(
+        scales + at, inside
+    )
     return tl.reshape(values, [N, K])
 
 
@@ -79,38 +82,27 @@ def few_rows(
         tl.store(results, total, (slot < stop)[None, :] & (column < OUTER)[:, None])
 
 
-class Int8Kernels(DenseKernels, ExpertKernels):
-    def embedding(self, ids: Array, table: Weight, dtype: DType) -> Array:
-        return self._expand(table, ids) if isinstance(table, Int8Weight) else super().embedding(ids, table, dtype)
+def matmul_few_rows(
+    backend: TritonBackend, y: Array, x: Array, weight: Weight, indices: tuple[Array, ...] = (None,) * 3
+) -> Array:
+    tile = Tile(16, 32, 256, 4, 3) if x.dtype == BFLOAT16 else Tile(16, 16, operands.GROUP, 4, 2)
+    stored = (weight.codes, weight.scales) if isinstance(weight, Int8Weight) else (weight.operand, None)
+    n_experts = weight.shape[0] if len(weight.shape) == 3 else 0
+    sizes = dict(INNER=x.shape[1], OUTER=weight.shape[-2], STRIDE=y.shape[1], EXPERTS=max(32, power_of_two(n_experts)))
+    grid = cdiv(weight.shape[-2], tile.n), min(len(y), cdiv(len(y), tile.m) + n_experts)
+    backend.launch(few_rows, grid, x, *stored, y, *indices, n_experts or len(y), **sizes, **tile.options())
+    return y
 
-    def padded_dense(self, x: Array, weight: Weight, dtype: DType) -> Array:
-        if len(x) > FEW_ROWS or not isinstance(weight, Int8Weight):
-            return super().padded_dense(x, self._plain(weight), dtype)
-        return self._few_rows(self.empty((len(x), padded(weight.shape[0])), dtype), x, weight)
 
-    def _grouped(
-        self, x: Array, weight: Weight, routing: Routing, gather: Array | None, scatter: Array | None, transpose: bool
-    ) -> Array:
-        if not transpose or len(routing.slots) > FEW_ROWS:
-            return super()._grouped(x, self._plain(weight), routing, gather, scatter, transpose)
-        y = self.empty((len(routing.tokens), weight.shape[1]), x.dtype)
-        return self._few_rows(y, x, weight, (routing.offsets, gather, scatter))
+def dequantized(backend: TritonBackend, weight: Weight) -> Weight:
+    return (
+        Weight(dequantize_rows(backend, weight, None).reshape(weight.shape))
+        if isinstance(weight, Int8Weight)
+        else weight
+    )
 
-    def _few_rows(self, y: Array, x: Array, weight: Weight, indices: tuple[Array, ...] = (None,) * 3) -> Array:
-        tile = Tile(16, 32, 256, 4, 3) if x.dtype == BFLOAT16 else Tile(16, 16, operands.GROUP, 4, 2)
-        stored = (weight.codes, weight.scales) if isinstance(weight, Int8Weight) else (weight.operand, None)
-        n_experts = weight.shape[0] if len(weight.shape) == 3 else 0
-        sizes = dict(
-            INNER=x.shape[1], OUTER=weight.shape[-2], STRIDE=y.shape[1], EXPERTS=max(32, power_of_two(n_experts))
-        )
-        grid = cdiv(weight.shape[-2], tile.n), min(len(y), cdiv(len(y), tile.m) + n_experts)
-        self.launch(few_rows, grid, x, *stored, y, *indices, n_experts or len(y), **sizes, **tile.options())
-        return y
 
-    def _plain(self, weight: Weight) -> Weight:
-        return Weight(self._expand(weight, None).reshape(weight.shape)) if isinstance(weight, Int8Weight) else weight
-
-    def _expand(self, weight: Int8Weight, ids: Array | None) -> Array:
-        y = self.empty((len(weight.codes if ids is None else ids), weight.shape[-1]), weight.dtype)
-        self.launch_tiles(_expand, y.shape, weight.codes, weight.scales, ids, y)
-        return y
+def dequantize_rows(backend: TritonBackend, weight: Int8Weight, ids: Array | None) -> Array:
+    y = backend.empty((len(weight.codes if ids is None else ids), weight.shape[-1]), weight.dtype)
+    backend.launch_tiles(_expand, y.shape, weight.codes, weight.scales, ids, y)
+    return y

@@ -12,6 +12,7 @@ import triton.language as tl
 
 from . import compiler
 from .backend import CupyBackend
+from .cudnn_attention import CudnnAttention
 from .device import Device
 from .tuner import Tuner
 
@@ -60,7 +61,7 @@ def my_tile(n_rows, WIDTH, ROWS, BLOCK):
 
 
 @triton.jit
-def load_wide(pointers, inside):
+def load_float32(pointers, inside):
     return tl.load(pointers, inside, other=0.0).to(tl.float32)
 
 
@@ -70,11 +71,15 @@ def dot(a, b, total):
     return tl.dot(a, b, total, input_precision="ieee")
 
 
-class TritonKernels(CupyBackend):
+class TritonBackend(CupyBackend):
     def __init__(self, device: Device) -> None:
         super().__init__(device)
         compiler.suit_assembler_to(device.driver)
         self.versions["Triton"] = triton.__version__
+        opened = device.open_cudnn()
+        self.cudnn = CudnnAttention(device.xp, *opened) if opened else None
+        if self.cudnn:
+            self.versions["cuDNN"] = self.cudnn.version
         self.tuner = Tuner(self)
         self._loaded: dict[compiler.Variant, Callable[[tuple, list], None]] = {}
 

@@ -5,17 +5,17 @@ import triton.language as tl
 from triton.language import constexpr
 
 from ..operands import Array, Weight
-from .dense import DenseKernels
-from .launch import cdiv, load_wide, my_tile, row_tile
+from .dense import padded_dense
+from .launch import TritonBackend, cdiv, load_float32, my_tile, row_tile
 
-WIDEST_BLOCK = 8192
+MAX_BLOCK = 8192
 """Large programs keep few rows in flight, so that the second pass over a row finds it in the L2 cache."""
 
 
 @triton.jit
 def _logits(at, row, column, n_rows, VOCAB, WIDTH):
     """Padding is loaded and then hidden: a mask that ends at an odd column would forbid vector loads."""
-    return tl.where(column < VOCAB, load_wide(at, (row < n_rows) & (column < WIDTH)), float("-inf"))
+    return tl.where(column < VOCAB, load_float32(at, (row < n_rows) & (column < WIDTH)), float("-inf"))
 
 
 @triton.jit
@@ -39,7 +39,7 @@ def _cross_entropy(
         total = total * tl.exp(peak - new_peak) + tl.sum(tl.exp(x - new_peak), 1, keep_dims=True)
         peak = new_peak
     target = tl.load(targets + row, row < n_rows, other=-1)
-    chosen = load_wide(logits + row * WIDTH + target, target >= 0)
+    chosen = load_float32(logits + row * WIDTH + target, target >= 0)
     tl.store(losses + row, tl.where(target >= 0, peak - chosen + tl.log(total), 0.0), row < n_rows)
     if GRADIENT:
         tl.debug_barrier()  # every thread has read its logits before any overwrites them
@@ -52,19 +52,21 @@ def _cross_entropy(
             tl.store(at, tl.where(target >= 0, gradient, 0.0), (row < n_rows) & (column < WIDTH))
 
 
-class LossKernels(DenseKernels):
-    _row_multiple = 8
-    """Rows are the inner axis of the head's gradient, which cuBLAS wants aligned as well."""
+def cross_entropy(backend: TritonBackend, logits: Array, targets: Array, losses: Array, gradient: bool) -> None:
+    _padded_cross_entropy(backend, logits, logits.shape[1], targets, losses, gradient)
 
-    def cross_entropy(self, logits: Array, targets: Array, losses: Array, gradient: bool) -> None:
-        self._padded_cross_entropy(logits, logits.shape[1], targets, losses, gradient)
 
-    def _padded_cross_entropy(self, logits: Array, vocab: int, targets: Array, losses: Array, gradient: bool) -> None:
-        rows, tile = len(logits), row_tile(logits.shape[1], WIDEST_BLOCK)
-        grid = (cdiv(rows, tile["ROWS"]),)
-        self.launch(_cross_entropy, grid, logits, targets, losses, rows, VOCAB=vocab, GRADIENT=gradient, **tile)
+def _padded_cross_entropy(
+    backend: TritonBackend, logits: Array, vocab: int, targets: Array, losses: Array, gradient: bool
+) -> None:
+    rows, tile = len(logits), row_tile(logits.shape[1], MAX_BLOCK)
+    grid = (cdiv(rows, tile["ROWS"]),)
+    backend.launch(_cross_entropy, grid, logits, targets, losses, rows, VOCAB=vocab, GRADIENT=gradient, **tile)
 
-    def _scored_logits(self, x: Array, head: Weight, targets: Array, losses: Array, gradient: bool) -> Array:
-        logits = self.padded_dense(x, head, x.dtype)
-        self._padded_cross_entropy(logits, head.shape[0], targets, losses, gradient)
-        return logits
+
+def scored_logits(
+    backend: TritonBackend, x: Array, head: Weight, targets: Array, losses: Array, gradient: bool
+) -> Array:
+    logits = padded_dense(backend, x, head, x.dtype)
+    _padded_cross_entropy(backend, logits, head.shape[0], targets, losses, gradient)
+    return logits

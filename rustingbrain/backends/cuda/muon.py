@@ -9,8 +9,8 @@ from triton.language import constexpr
 
 from ..operands import FLOAT32, Array, DType, Flat, Stack
 from ..portable import update as portable
-from .launch import TritonKernels, cdiv, load_wide
-from .products import multiply
+from .gemm import gemm
+from .launch import TritonBackend, cdiv, load_float32
 from .update import BLOCK, FACTOR, SKIPPED_IN_A_ROW, WARPS, block, descend, reset, store_moment
 
 PARTIAL_SUMS = constexpr(256)
@@ -34,8 +34,8 @@ def _nesterov(
     if tl.load(status + SKIPPED_IN_A_ROW) == 0:
         for number in range(tl.program_id(0), n_blocks, tl.num_programs(0)):
             at, inside = block(number, SIZE)
-            fresh = load_wide(gradients + start + at, inside) * (add * tl.load(status + FACTOR))
-            mean = keep * load_wide(means + start + at, inside) + fresh
+            fresh = load_float32(gradients + start + at, inside) * (add * tl.load(status + FACTOR))
+            mean = keep * load_float32(means + start + at, inside) + fresh
             store_moment(means, start + at, inside, mean, status, first, 0)
             ahead = fresh + keep * mean
             tl.store(gradients + start + at, ahead, inside)
@@ -47,9 +47,9 @@ def _nesterov(
 def _normalise(x, gradients, starts, partial_sums, n_sums, SIZE: constexpr, ALIGNED: constexpr):
     at, inside = block(tl.program_id(0), SIZE)
     sums = tl.arange(0, PARTIAL_SUMS)
-    norm = tl.sqrt(tl.sum(load_wide(partial_sums + tl.program_id(1) * n_sums + sums, sums < n_sums)))
+    norm = tl.sqrt(tl.sum(load_float32(partial_sums + tl.program_id(1) * n_sums + sums, sums < n_sums)))
     gradients += _my_start(starts, ALIGNED)
-    direction = load_wide(gradients + at, inside) * (1 / tl.maximum(norm, SMALLEST_NORM))
+    direction = load_float32(gradients + at, inside) * (1 / tl.maximum(norm, SMALLEST_NORM))
     tl.store(x + tl.program_id(1).to(tl.int64) * SIZE + at, direction, inside)
     reset(gradients, at, inside)
 
@@ -59,7 +59,7 @@ def _polynomial(grams, squares, SIDE: constexpr, SIZE: constexpr):
     """a + b G + c G G, in place of G."""
     at, inside = block(tl.program_id(0), SIZE)
     first = tl.program_id(1).to(tl.int64) * SIZE
-    factor = B * load_wide(grams + first + at, inside) + C * load_wide(squares + first + at, inside)
+    factor = B * load_float32(grams + first + at, inside) + C * load_float32(squares + first + at, inside)
     tl.store(grams + first + at, factor + tl.where(at % (SIDE + 1) == 0, A, 0.0), inside)
 
 
@@ -67,40 +67,48 @@ def _polynomial(grams, squares, SIDE: constexpr, SIZE: constexpr):
 def _apply(values, rounded, x, starts, controls, status, scale, decay, n_decayed, SIZE: constexpr, ALIGNED: constexpr):
     at, inside = block(tl.program_id(0), SIZE)
     if tl.load(status + SKIPPED_IN_A_ROW) == 0:
-        direction = scale * load_wide(x + tl.program_id(1).to(tl.int64) * SIZE + at, inside)
+        direction = scale * load_float32(x + tl.program_id(1).to(tl.int64) * SIZE + at, inside)
         at += _my_start(starts, ALIGNED)
-        descend(values, rounded, at, inside, load_wide(values + at, inside), direction, controls, decay, n_decayed)
+        descend(values, rounded, at, inside, load_float32(values + at, inside), direction, controls, decay, n_decayed)
 
 
-class MuonKernels(TritonKernels):
-    def muon(
-        self, flat: Flat, mean: Array, stack: Stack, controls: Array, status: Array, momentum: float, decay: float
-    ) -> None:
-        count, size = len(stack.starts), stack.rows * stack.columns
-        n_blocks, options = cdiv(size, BLOCK.value), dict(SIZE=size, ALIGNED=math.gcd(16, *stack.starts), warps=WARPS)
-        n_sums = min(n_blocks, PARTIAL_SUMS.value)
-        sums, x = self.empty((count, n_sums), FLOAT32), self.empty((count, stack.rows, stack.columns), stack.dtype)
-        rule = status, 1.0 - momentum, float(momentum), flat.first
-        self.launch(_nesterov, (n_sums, count), flat.gradients, mean, stack.table, sums, *rule, n_blocks, **options)
-        self.launch(_normalise, (n_blocks, count), x, flat.gradients, stack.table, sums, n_sums, **options)
-        x = self._newton_schulz(x)
-        step = controls, status, portable.muon_scale(stack), float(decay), flat.n_decayed
-        self.launch(_apply, (n_blocks, count), flat.values, flat.rounded, x, stack.table, *step, **options)
+def muon(
+    backend: TritonBackend,
+    flat: Flat,
+    mean: Array,
+    stack: Stack,
+    controls: Array,
+    status: Array,
+    momentum: float,
+    decay: float,
+) -> None:
+    count, size = len(stack.starts), stack.rows * stack.columns
+    n_blocks, options = cdiv(size, BLOCK.value), dict(SIZE=size, ALIGNED=math.gcd(16, *stack.starts), warps=WARPS)
+    n_sums = min(n_blocks, PARTIAL_SUMS.value)
+    sums, x = backend.empty((count, n_sums), FLOAT32), backend.empty((count, stack.rows, stack.columns), stack.dtype)
+    rule = status, 1.0 - momentum, float(momentum), flat.first
+    backend.launch(_nesterov, (n_sums, count), flat.gradients, mean, stack.table, sums, *rule, n_blocks, **options)
+    backend.launch(_normalise, (n_blocks, count), x, flat.gradients, stack.table, sums, n_sums, **options)
+    x = _newton_schulz(backend, x)
+    step = controls, status, portable.muon_scale(stack), float(decay), flat.n_decayed
+    backend.launch(_apply, (n_blocks, count), flat.values, flat.rounded, x, stack.table, *step, **options)
 
-    def _newton_schulz(self, x: Array) -> Array:
-        count, rows, columns = x.shape
-        side, wide, spare = min(rows, columns), rows <= columns, self.empty(x.shape, x.dtype)
-        gram, square = (self.empty((count, side, side), dtype) for dtype in (x.dtype, FLOAT32))
-        for _ in range(portable.NEWTON_SCHULZ_STEPS):
-            multiply(self.device, *((x, x.swapaxes(1, 2)) if wide else (x.swapaxes(1, 2), x)), gram)
-            multiply(self.device, gram, gram, square)
-            grid = cdiv(side * side, BLOCK.value), count
-            self.launch(_polynomial, grid, gram, square, SIDE=side, SIZE=side * side, warps=WARPS)
-            multiply(self.device, *((gram, x) if wide else (x, gram)), spare)
-            x, spare = spare, x
-        return x
 
-    def update_bytes(self, size: int, stacks: Collection[tuple[int, int, int]], dtype: DType) -> int:
-        # The pool keeps a block of each size, and a matrix and its transpose ask for the same.
-        shapes = {(count, min(shape), max(shape)) for count, *shape in stacks}
-        return sum(count * short * ((2 * long + short) * dtype.itemsize + 4 * short) for count, short, long in shapes)
+def _newton_schulz(backend: TritonBackend, x: Array) -> Array:
+    count, rows, columns = x.shape
+    side, wide, spare = min(rows, columns), rows <= columns, backend.empty(x.shape, x.dtype)
+    gram, square = (backend.empty((count, side, side), dtype) for dtype in (x.dtype, FLOAT32))
+    for _ in range(portable.NEWTON_SCHULZ_STEPS):
+        gemm(backend.device, *((x, x.swapaxes(1, 2)) if wide else (x.swapaxes(1, 2), x)), gram)
+        gemm(backend.device, gram, gram, square)
+        grid = cdiv(side * side, BLOCK.value), count
+        backend.launch(_polynomial, grid, gram, square, SIDE=side, SIZE=side * side, warps=WARPS)
+        gemm(backend.device, *((gram, x) if wide else (x, gram)), spare)
+        x, spare = spare, x
+    return x
+
+
+def update_bytes(backend: TritonBackend, size: int, stacks: Collection[tuple[int, int, int]], dtype: DType) -> int:
+    # The pool keeps a block of each size, and a matrix and its transpose ask for the same.
+    shapes = {(count, min(shape), max(shape)) for count, *shape in stacks}
+    return sum(count * short * ((2 * long + short) * dtype.itemsize + 4 * short) for count, short, long in shapes)

@@ -5,7 +5,7 @@ import triton.language as tl
 from triton.language import constexpr
 
 from ..operands import FLOAT32, Array
-from .launch import TritonKernels, cdiv, load_wide, my_tile, row_tile
+from .launch import TritonBackend, cdiv, load_float32, my_tile, row_tile
 
 PROGRAMS_PER_MULTIPROCESSOR = 4
 
@@ -14,14 +14,14 @@ PROGRAMS_PER_MULTIPROCESSOR = 4
 def _rms_norm(x, branch, gain, total, y, scale, eps, n_rows, WIDTH: constexpr, ROWS: constexpr, BLOCK: constexpr):
     row, column, inside = my_tile(n_rows, WIDTH, ROWS, BLOCK)
     at = row * WIDTH + column
-    values = load_wide(x + at, inside)
+    values = load_float32(x + at, inside)
     if branch is not None:
-        stored = (values + load_wide(branch + at, inside)).to(total.dtype.element_ty)
+        stored = (values + load_float32(branch + at, inside)).to(total.dtype.element_ty)
         tl.store(total + at, stored, inside)
         values = stored.to(tl.float32)
     row_scale = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / WIDTH + eps)
     tl.store(scale + row, row_scale, row < n_rows)
-    tl.store(y + at, values * row_scale * load_wide(gain + column, column < WIDTH), inside)
+    tl.store(y + at, values * row_scale * load_float32(gain + column, column < WIDTH), inside)
 
 
 @triton.jit
@@ -34,30 +34,38 @@ def _rms_norm_backward(
     for start in range(tl.program_id(0) * ROWS, n_rows, tl.num_programs(0) * ROWS):
         row = start + tl.arange(0, ROWS)[:, None].to(tl.int64)
         inside, at = (row < n_rows) & (column < WIDTH), row * WIDTH + column
-        row_scale = load_wide(scale + row, row < n_rows)
-        upstream, unit = load_wide(dy + at, inside), load_wide(total + at, inside) * row_scale
+        row_scale = load_float32(scale + row, row < n_rows)
+        upstream, unit = load_float32(dy + at, inside), load_float32(total + at, inside) * row_scale
         dgains += upstream * unit
-        dunit = upstream * load_wide(gain + column, column < WIDTH)
+        dunit = upstream * load_float32(gain + column, column < WIDTH)
         result = (dunit - unit * (tl.sum(dunit * unit, 1, keep_dims=True) / WIDTH)) * row_scale
         if dtotal is not None:
-            result += load_wide(dtotal + at, inside)
+            result += load_float32(dtotal + at, inside)
         tl.store(dx + at, result, inside)
     if dgain is not None:
         tl.atomic_add(dgain + column, tl.sum(dgains, 0, keep_dims=True), column < WIDTH, sem="relaxed")
 
 
-class NormKernels(TritonKernels):
-    def rms_norm(self, x: Array, branch: Array | None, gain: Array, eps: float) -> tuple[Array, Array, Array]:
-        total = None if branch is None else self.empty(x.shape, x.dtype)
-        y, scale, width = self.empty(x.shape, x.dtype), self.empty((len(x),), FLOAT32), x.shape[1]
-        self.launch_tiles(_rms_norm, x.shape, x, branch, gain, total, y, scale, float(eps), **row_tile(width, width))
-        return x if total is None else total, y, scale
+def rms_norm(
+    backend: TritonBackend, x: Array, branch: Array | None, gain: Array, eps: float
+) -> tuple[Array, Array, Array]:
+    total = None if branch is None else backend.empty(x.shape, x.dtype)
+    y, scale, width = backend.empty(x.shape, x.dtype), backend.empty((len(x),), FLOAT32), x.shape[1]
+    backend.launch_tiles(_rms_norm, x.shape, x, branch, gain, total, y, scale, float(eps), **row_tile(width, width))
+    return x if total is None else total, y, scale
 
-    def rms_norm_backward(
-        self, dy: Array, dtotal: Array | None, total: Array, scale: Array, gain: Array, dgain: Array | None
-    ) -> Array:
-        dx, (rows, width) = self.empty(total.shape, total.dtype), total.shape
-        tile = row_tile(width, width)
-        programs = min(cdiv(rows, tile["ROWS"]), PROGRAMS_PER_MULTIPROCESSOR * self.device.card.multiprocessors)
-        self.launch(_rms_norm_backward, (programs,), dy, dtotal, total, scale, gain, dx, dgain, rows, **tile)
-        return dx
+
+def rms_norm_backward(
+    backend: TritonBackend,
+    dy: Array,
+    dtotal: Array | None,
+    total: Array,
+    scale: Array,
+    gain: Array,
+    dgain: Array | None,
+) -> Array:
+    dx, (rows, width) = backend.empty(total.shape, total.dtype), total.shape
+    tile = row_tile(width, width)
+    programs = min(cdiv(rows, tile["ROWS"]), PROGRAMS_PER_MULTIPROCESSOR * backend.device.card.multiprocessors)
+    backend.launch(_rms_norm_backward, (programs,), dy, dtotal, total, scale, gain, dx, dgain, rows, **tile)
+    return dx

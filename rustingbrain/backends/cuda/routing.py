@@ -10,7 +10,7 @@ import triton.language as tl
 from triton.language import constexpr
 
 from ..operands import FLOAT32, Array, DType, RouterLoss, Routing
-from .launch import TritonKernels, cdiv, load_wide, my_tile, power_of_two
+from .launch import TritonBackend, cdiv, load_float32, my_tile, power_of_two
 
 TILE_ELEMENTS = 1024
 SCAN = constexpr(256)
@@ -20,7 +20,7 @@ SCAN = constexpr(256)
 def _choose(logits, experts, counts, n_tokens, K: constexpr, WIDTH: constexpr, ROWS: constexpr, BLOCK: constexpr):
     """counts is [experts, tiles]."""
     token, expert, inside = my_tile(n_tokens, WIDTH, ROWS, BLOCK)
-    x = load_wide(logits + token * WIDTH + expert, inside)
+    x = load_float32(logits + token * WIDTH + expert, inside)
     x, free = tl.where(x == x, x, float("-inf")), inside  # NaN ranks last, so that some expert always wins
     for choice in range(K):
         best = tl.max(tl.where(free, x, float("-inf")), 1, keep_dims=True)
@@ -56,7 +56,7 @@ def _choices(experts, token, expert, present, K, ROWS, BLOCK):
 @triton.jit
 def _softmax(logits, token, expert, inside, WIDTH):
     """Also the logsumexp."""
-    x = tl.where(expert < WIDTH, load_wide(logits + token * WIDTH + expert, inside), float("-inf"))
+    x = tl.where(expert < WIDTH, load_float32(logits + token * WIDTH + expert, inside), float("-inf"))
     peak = tl.max(x, 1, keep_dims=True)
     weights = tl.exp(x - peak)
     total = tl.sum(weights, 1, keep_dims=True)
@@ -136,16 +136,35 @@ def _route_backward(
     probabilities, lse = _softmax(logits, token, expert, inside, WIDTH)
     choices = _choices(experts, token, expert, token < n_tokens, K, ROWS, BLOCK)
     slot = tl.load(slots + token * K + choices, choices >= 0, other=0)
-    gate = load_wide(gates + slot, choices >= 0)
-    result = gate * load_wide(dgates + slot, choices >= 0)
+    gate = load_float32(gates + slot, choices >= 0)
+    result = gate * load_float32(dgates + slot, choices >= 0)
     # Gates are a softmax too: over the chosen experts if renormalised, else over all.
     result -= (gate if RENORMALISE else probabilities) * tl.sum(result, 1, keep_dims=True)
     if targets is not None:
-        dprobabilities = balance * WIDTH * load_wide(shares + token // seq_len * WIDTH + expert, inside)
+        dprobabilities = balance * WIDTH * load_float32(shares + token // seq_len * WIDTH + expert, inside)
         dprobabilities -= tl.sum(probabilities * dprobabilities, 1, keep_dims=True)
         real = tl.load(targets + token, token < n_tokens, other=-1) >= 0
         result += tl.where(real, probabilities * (dprobabilities + 2 * z * lse), 0.0)
     tl.store(dlogits + token * WIDTH + expert, result, inside)
+
+
+@triton.jit
+def my_expert(offsets, n_experts, tile, EXPERTS, M):
+    """Whose tile of M slots that is, its first slot, and where the expert's end. Past the last tile there are none."""
+    each = tl.arange(0, EXPERTS)
+    sizes = tl.load(offsets + each + 1, each < n_experts, other=0) - tl.load(offsets + each, each < n_experts, other=0)
+    tiles = tl.cdiv(sizes, M)
+    passed = tl.cumsum(tiles, 0) <= tile
+    expert = tl.sum(passed.to(tl.int32))
+    first = tl.load(offsets + expert, expert < n_experts, other=0) + (tile - tl.sum(tl.where(passed, tiles, 0))) * M
+    return expert, first, tl.load(offsets + expert + 1, expert < n_experts, other=0)
+
+
+@triton.jit
+def indexed(index, slot, present):
+    if index is not None:
+        slot = tl.load(index + slot, present, other=0)
+    return slot.to(tl.int64)
 
 
 def _tile(n_experts: int, k: int) -> dict[str, int]:
@@ -153,28 +172,30 @@ def _tile(n_experts: int, k: int) -> dict[str, int]:
     return dict(K=k, WIDTH=n_experts, ROWS=min(cdiv(TILE_ELEMENTS, block), 128), BLOCK=block, warps=4)
 
 
-class RoutingKernels(TritonKernels):
-    def route(self, logits: Array, k: int, renormalise: bool) -> Routing:
-        (n_tokens, n_experts), tile = logits.shape, _tile(logits.shape[1], k)
-        n_tiles = cdiv(n_tokens, tile["ROWS"])
-        experts, slots = (self.empty((n_tokens, k), np.int32) for _ in range(2))
-        counts, earlier = (self.empty((n_experts, n_tiles), np.int32) for _ in range(2))
-        totals, offsets, tokens = (self.empty((size,), np.int32) for size in (n_experts, n_experts + 1, n_tokens * k))
-        gates = self.empty(tokens.shape, FLOAT32)
-        self.launch_tiles(_choose, logits.shape, logits, experts, counts, **tile)
-        self.launch(_scan, (n_experts,), counts, earlier, totals, n_tiles)
-        arrays = logits, experts, earlier, totals, slots, tokens, offsets, gates
-        self.launch_tiles(_place, logits.shape, *arrays, RENORMALISE=renormalise, **tile)
-        return Routing(logits, experts, slots, tokens, offsets, gates, renormalise)
+def route(backend: TritonBackend, logits: Array, k: int, renormalise: bool) -> Routing:
+    (n_tokens, n_experts), tile = logits.shape, _tile(logits.shape[1], k)
+    n_tiles = cdiv(n_tokens, tile["ROWS"])
+    experts, slots = (backend.empty((n_tokens, k), np.int32) for _ in range(2))
+    counts, earlier = (backend.empty((n_experts, n_tiles), np.int32) for _ in range(2))
+    totals, offsets, tokens = (backend.empty((size,), np.int32) for size in (n_experts, n_experts + 1, n_tokens * k))
+    gates = backend.empty(tokens.shape, FLOAT32)
+    backend.launch_tiles(_choose, logits.shape, logits, experts, counts, **tile)
+    backend.launch(_scan, (n_experts,), counts, earlier, totals, n_tiles)
+    arrays = logits, experts, earlier, totals, slots, tokens, offsets, gates
+    backend.launch_tiles(_place, logits.shape, *arrays, RENORMALISE=renormalise, **tile)
+    return Routing(logits, experts, slots, tokens, offsets, gates, renormalise)
 
-    def route_backward(self, dgates: Array, routing: Routing, loss: RouterLoss | None, dtype: DType) -> Array:
-        shape = n_tokens, n_experts = routing.logits.shape
-        dlogits, tile = self.empty(shape, dtype), _tile(n_experts, routing.experts.shape[1])
-        terms: tuple = (None,) * 5
-        if loss is not None:
-            shares = self.empty((n_tokens // loss.seq_len, n_experts), FLOAT32)
-            self.launch(_shares, (len(shares),), routing.experts, loss.targets, shares, loss.seq_len, **tile)
-            terms = loss.targets, shares, loss.seq_len, float(loss.balance), float(loss.z)
-        arrays = dgates, routing.logits, routing.experts, routing.slots, routing.gates, dlogits
-        self.launch_tiles(_route_backward, shape, *arrays, *terms, RENORMALISE=routing.renormalise, **tile)
-        return dlogits
+
+def route_backward(
+    backend: TritonBackend, dgates: Array, routing: Routing, loss: RouterLoss | None, dtype: DType
+) -> Array:
+    shape = n_tokens, n_experts = routing.logits.shape
+    dlogits, tile = backend.empty(shape, dtype), _tile(n_experts, routing.experts.shape[1])
+    terms: tuple = (None,) * 5
+    if loss is not None:
+        shares = backend.empty((n_tokens // loss.seq_len, n_experts), FLOAT32)
+        backend.launch(_shares, (len(shares),), routing.experts, loss.targets, shares, loss.seq_len, **tile)
+        terms = loss.targets, shares, loss.seq_len, float(loss.balance), float(loss.z)
+    arrays = dgates, routing.logits, routing.experts, routing.slots, routing.gates, dlogits
+    backend.launch_tiles(_route_backward, shape, *arrays, *terms, RENORMALISE=routing.renormalise, **tile)
+    return dlogits

@@ -8,18 +8,18 @@ from triton.language import constexpr
 
 from .. import operands
 from ..operands import Array, Sampling
-from .launch import TritonKernels, load_wide, power_of_two
+from .launch import TritonBackend, load_float32, power_of_two
 
 SEEN, BANNED = constexpr(operands.SEEN), constexpr(operands.BANNED)
 EVERYTHING = constexpr(2**31 - 1)
-WIDEST_BLOCK = 4096
+MAX_BLOCK = 4096
 
 
 @triton.jit
 def _scores(row, column, VOCAB):
     """The penalised logits, with minus infinity for ids that cannot be drawn, and which ids can."""
     logits, marks, penalty = row
-    x, mark = load_wide(logits + column, column < VOCAB), tl.load(marks + column, column < VOCAB, other=BANNED)
+    x, mark = load_float32(logits + column, column < VOCAB), tl.load(marks + column, column < VOCAB, other=BANNED)
     x = tl.where(mark == SEEN, tl.where(x > 0, x / penalty, x * penalty), x)
     return tl.where(mark == BANNED, float("-inf"), x), mark != BANNED
 
@@ -83,16 +83,17 @@ def _sample(logits, marks, shares, tokens, penalty, sharpness, top_k, top_p, min
     tl.store(marks + index * VOCAB + token, SEEN, sound)
 
 
-class SamplingKernels(TritonKernels):
-    def sample(self, logits: Array, marks: Array, shares: Array, sampling: Sampling, tokens: Array) -> None:
-        (rows, vocab), top_k = logits.shape, sampling.top_k
-        settings = (
-            float(sampling.repetition_penalty),
-            None if sampling.sharpness == math.inf else sampling.sharpness,
-            float(top_k) if top_k and top_k < vocab else None,
-            float(sampling.top_p) if sampling.top_p < 1 else None,
-            float(sampling.min_p),
-        )
-        block = min(power_of_two(vocab), WIDEST_BLOCK)
-        options = dict(VOCAB=vocab, BLOCK=block, warps=max(block // 256, 4))
-        self.launch(_sample, (rows,), logits, marks, shares, tokens, *settings, **options)
+def sample(
+    backend: TritonBackend, logits: Array, marks: Array, shares: Array, sampling: Sampling, tokens: Array
+) -> None:
+    (rows, vocab), top_k = logits.shape, sampling.top_k
+    settings = (
+        float(sampling.repetition_penalty),
+        None if sampling.sharpness == math.inf else sampling.sharpness,
+        float(top_k) if top_k and top_k < vocab else None,
+        float(sampling.top_p) if sampling.top_p < 1 else None,
+        float(sampling.min_p),
+    )
+    block = min(power_of_two(vocab), MAX_BLOCK)
+    options = dict(VOCAB=vocab, BLOCK=block, warps=max(block // 256, 4))
+    backend.launch(_sample, (rows,), logits, marks, shares, tokens, *settings, **options)

@@ -2,37 +2,66 @@
 
 import numpy as np
 
-from .attention import AttentionKernels
-from .cache import CacheKernels
+from . import attention as attention_kernels
+from . import dense as dense_kernels
+from . import elementwise, experts, loss, norm, routing, sampling, update
+from . import muon as muon_kernels
+from . import rope as rope_kernels
 from .device import Device
-from .elementwise import ElementwiseKernels
 from .footprint import CudaFootprint
-from .int8 import Int8Kernels
-from .loss import LossKernels
-from .muon import MuonKernels
-from .norm import NormKernels
-from .routing import RoutingKernels
-from .sampling import SamplingKernels
-from .update import UpdateKernels
+from .launch import TritonBackend
 
 
-class CudaBackend(
-    AttentionKernels,
-    CacheKernels,
-    ElementwiseKernels,
-    Int8Kernels,
-    LossKernels,
-    MuonKernels,
-    NormKernels,
-    RoutingKernels,
-    SamplingKernels,
-    UpdateKernels,
-):
+class CudaBackend(TritonBackend):
     """cuBLAS for dense products, and Triton for all the rest."""
 
     name = "cuda"
     precisions = ("float32", "bfloat16")
     best_precision = "bfloat16"
+    _row_multiple = 8
+    """Rows are the inner axis of the head's gradient, which cuBLAS wants aligned as well."""
+
+    dense = dense_kernels.dense
+    dense_backward = dense_kernels.dense_backward
+    embedding = dense_kernels.embedding
+    embedding_backward = dense_kernels.embedding_backward
+
+    add = elementwise.add
+    swiglu = elementwise.swiglu
+    swiglu_backward = elementwise.swiglu_backward
+    dropout = elementwise.dropout
+
+    rms_norm = norm.rms_norm
+    rms_norm_backward = norm.rms_norm_backward
+
+    rope = rope_kernels.rope
+    norm_heads = rope_kernels.norm_heads
+    store_kv = rope_kernels.store_kv
+    append_kv = rope_kernels.append_kv
+
+    attention = attention_kernels.attention
+    attention_backward = attention_kernels.attention_backward
+    cached_attention = attention_kernels.cached_attention
+
+    route = routing.route
+    route_backward = routing.route_backward
+
+    expert_dense = experts.expert_dense
+    expert_dense_backward = experts.expert_dense_backward
+    expert_combine = experts.expert_combine
+    expert_combine_backward = experts.expert_combine_backward
+
+    cross_entropy = loss.cross_entropy
+    _scored_logits = loss.scored_logits
+
+    sample = sampling.sample
+
+    clip_gradient = update.clip_gradient
+    sgd = update.sgd
+    adamw = update.adamw
+
+    muon = muon_kernels.muon
+    update_bytes = muon_kernels.update_bytes
 
     def __init__(self, device: Device) -> None:
         super().__init__(device)

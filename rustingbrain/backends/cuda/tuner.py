@@ -21,7 +21,7 @@ from .device import first_line
 
 BUDGET_SECONDS = 40.0
 """After this much tuning, compilation included, a kernel takes the best candidate so far, or the first that agrees."""
-MOST_UNTIMED_ROWS = 256
+MAX_UNTIMED_ROWS = 256
 """Work this small takes the first candidate that agrees."""
 REPEATS = 4
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2}
@@ -73,13 +73,13 @@ class Tuner:
         timed: Callable[[], tuple[Any, ...]],
     ) -> Candidate:
         """The best of `candidates`, which come likeliest first. `timed` gives full-size arguments to time them on."""
-        most_rows = max(1 << (rows - 1).bit_length(), MOST_UNTIMED_ROWS)
+        most_rows = max(1 << (rows - 1).bit_length(), MAX_UNTIMED_ROWS)
         key = f"{kernel}, up to {most_rows} rows"
         if self.choices.get(key) not in candidates:
-            self._contest(key, candidates, sample, timed if most_rows > MOST_UNTIMED_ROWS else None)
+            self._autotune(key, candidates, sample, timed if most_rows > MAX_UNTIMED_ROWS else None)
         return candidates[self.choices[key]]
 
-    def _contest(
+    def _autotune(
         self,
         key: str,
         candidates: Mapping[str, Candidate],

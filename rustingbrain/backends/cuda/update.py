@@ -10,7 +10,7 @@ from triton.language import constexpr
 from ..operands import FLOAT32, Array, Control, Flat, Status
 from ..portable import update as portable
 from .elementwise import mix
-from .launch import TritonKernels, cdiv, load_wide
+from .launch import TritonBackend, cdiv, load_float32
 
 BLOCK = constexpr(2048)
 WARPS = 8
@@ -32,7 +32,7 @@ def _sum_squares(gradients, partial_sums, n_blocks, SIZE: constexpr):
     total = tl.zeros([BLOCK], tl.float32)
     for number in range(tl.program_id(0), n_blocks, tl.num_programs(0)):
         at, inside = block(number, SIZE)
-        gradient = load_wide(gradients + at, inside)
+        gradient = load_float32(gradients + at, inside)
         total += gradient * gradient
     tl.store(partial_sums + tl.program_id(0), tl.sum(total))
 
@@ -40,7 +40,7 @@ def _sum_squares(gradients, partial_sums, n_blocks, SIZE: constexpr):
 @triton.jit
 def _record_norm(partial_sums, controls, status, n_sums, max_norm):
     at, scale = tl.arange(0, PARTIAL_SUMS), tl.load(controls + GRADIENT_SCALE)
-    norm = tl.sqrt(tl.sum(load_wide(partial_sums + at, at < n_sums))) * scale
+    norm = tl.sqrt(tl.sum(load_float32(partial_sums + at, at < n_sums))) * scale
     good = norm < float("inf")
     tl.store(status + NORM, norm)
     tl.store(status + FACTOR, tl.where(good, scale * tl.minimum(1.0, max_norm / (norm + CLIP_EPS)), 0.0))
@@ -76,9 +76,12 @@ def store_moment(moments, at, inside, value, status, first, SHIFT: constexpr):
 def _sgd(values, gradients, rounded, controls, status, decay, n_decayed, first, velocity, momentum, SIZE: constexpr):
     at, inside = block(tl.program_id(0), SIZE)
     if tl.load(status + SKIPPED_IN_A_ROW) == 0:
-        value, direction = load_wide(values + at, inside), load_wide(gradients + at, inside) * tl.load(status + FACTOR)
+        value, direction = (
+            load_float32(values + at, inside),
+            load_float32(gradients + at, inside) * tl.load(status + FACTOR),
+        )
         if velocity is not None:
-            direction += momentum * load_wide(velocity + at, inside)
+            direction += momentum * load_float32(velocity + at, inside)
             store_moment(velocity, at, inside, direction, status, first, 0)
         descend(values, rounded, at, inside, value, direction, controls, decay, n_decayed)
     reset(gradients, at, inside)
@@ -99,8 +102,11 @@ def _adamw(
     """The betas come as logarithms, from which 1 - beta ** n follows to full precision."""
     at, inside = block(tl.program_id(0), SIZE)
     if tl.load(status + SKIPPED_IN_A_ROW) == 0:
-        value, gradient = load_wide(values + at, inside), load_wide(gradients + at, inside) * tl.load(status + FACTOR)
-        mean, square = load_wide(means + at, inside), load_wide(squares + at, inside)
+        value, gradient = (
+            load_float32(values + at, inside),
+            load_float32(gradients + at, inside) * tl.load(status + FACTOR),
+        )
+        mean, square = load_float32(means + at, inside), load_float32(squares + at, inside)
         mean += _one_minus_exp(log1) * (gradient - mean)
         square += _one_minus_exp(log2) * (gradient * gradient - square)
         store_moment(means, at, inside, mean, status, first, 0)
@@ -112,32 +118,42 @@ def _adamw(
     reset(gradients, at, inside)
 
 
-class UpdateKernels(TritonKernels):
-    def clip_gradient(self, gradients: Array, controls: Array, status: Array, max_norm: float) -> None:
-        n_blocks = cdiv(gradients.size, BLOCK.value)
-        sums = self.empty((min(n_blocks, PARTIAL_SUMS.value),), FLOAT32)
-        self.launch(_sum_squares, sums.shape, gradients, sums, n_blocks, SIZE=gradients.size, warps=WARPS)
-        self.launch(_record_norm, (1,), sums, controls, status, len(sums), float(max_norm), warps=1)
+def clip_gradient(backend: TritonBackend, gradients: Array, controls: Array, status: Array, max_norm: float) -> None:
+    n_blocks = cdiv(gradients.size, BLOCK.value)
+    sums = backend.empty((min(n_blocks, PARTIAL_SUMS.value),), FLOAT32)
+    backend.launch(_sum_squares, sums.shape, gradients, sums, n_blocks, SIZE=gradients.size, warps=WARPS)
+    backend.launch(_record_norm, (1,), sums, controls, status, len(sums), float(max_norm), warps=1)
 
-    def sgd(
-        self, flat: Flat, velocity: Array | None, controls: Array, status: Array, momentum: float, decay: float
-    ) -> None:
-        self._update(_sgd, flat, controls, status, decay, velocity, float(momentum))
 
-    def adamw(
-        self,
-        flat: Flat,
-        moments: tuple[Array, Array],
-        controls: Array,
-        status: Array,
-        betas: tuple[float, float],
-        eps: float,
-        decay: float,
-    ) -> None:
-        logs = (math.log(max(beta, 1e-30)) for beta in betas)
-        self._update(_adamw, flat, controls, status, decay, *moments, *logs, float(eps))
+def sgd(
+    backend: TritonBackend,
+    flat: Flat,
+    velocity: Array | None,
+    controls: Array,
+    status: Array,
+    momentum: float,
+    decay: float,
+) -> None:
+    _update(backend, _sgd, flat, controls, status, decay, velocity, float(momentum))
 
-    def _update(self, kernel: Any, flat: Flat, controls: Array, status: Array, decay: float, *own: Any) -> None:
-        size = flat.values.size
-        common = flat.values, flat.gradients, flat.rounded, controls, status, float(decay), flat.n_decayed, flat.first
-        self.launch(kernel, (cdiv(size, BLOCK.value),), *common, *own, SIZE=size, warps=WARPS)
+
+def adamw(
+    backend: TritonBackend,
+    flat: Flat,
+    moments: tuple[Array, Array],
+    controls: Array,
+    status: Array,
+    betas: tuple[float, float],
+    eps: float,
+    decay: float,
+) -> None:
+    logs = (math.log(max(beta, 1e-30)) for beta in betas)
+    _update(backend, _adamw, flat, controls, status, decay, *moments, *logs, float(eps))
+
+
+def _update(
+    backend: TritonBackend, kernel: Any, flat: Flat, controls: Array, status: Array, decay: float, *own: Any
+) -> None:
+    size = flat.values.size
+    common = flat.values, flat.gradients, flat.rounded, controls, status, float(decay), flat.n_decayed, flat.first
+    backend.launch(kernel, (cdiv(size, BLOCK.value),), *common, *own, SIZE=size, warps=WARPS)

@@ -4,34 +4,65 @@ from typing import Any
 
 import numpy as np
 
+from ..base import Backend
 from ..operands import Array
-from .attention import AttentionKernels
-from .dense import DenseKernels
-from .elementwise import ElementwiseKernels
-from .experts import ExpertKernels
-from .loss import LossKernels
-from .low_rank import LowRankKernels
-from .norm import NormKernels
-from .routing import RoutingKernels
-from .sampling import SamplingKernels
-from .update import UpdateKernels
+from . import attention as attention_kernels
+from . import dense as dense_kernels
+from . import elementwise, experts, loss, norm, routing, sampling, update
+from . import lora as lora_kernels
+from . import rope as rope_kernels
 
 
-class PortableBackend(
-    AttentionKernels,
-    DenseKernels,
-    ElementwiseKernels,
-    ExpertKernels,
-    LossKernels,
-    LowRankKernels,
-    NormKernels,
-    RoutingKernels,
-    SamplingKernels,
-    UpdateKernels,
-):
-    """All the kernels. A subclass adds the memory that they run on."""
+class PortableBackend(Backend):
+    """All the kernels, each a function in the file of its operation. A subclass adds the memory that they run on."""
 
     precisions: tuple[str, ...] = ("float32", "bfloat16", "float64")
+
+    matmul = dense_kernels.matmul
+    dense = dense_kernels.dense
+    dense_backward = dense_kernels.dense_backward
+    embedding = dense_kernels.embedding
+    embedding_backward = dense_kernels.embedding_backward
+
+    lora = lora_kernels.lora
+    lora_backward = lora_kernels.lora_backward
+
+    add = elementwise.add
+    activate = elementwise.activate
+    activate_backward = elementwise.activate_backward
+    swiglu = elementwise.swiglu
+    swiglu_backward = elementwise.swiglu_backward
+    dropout = elementwise.dropout
+
+    rms_norm = norm.rms_norm
+    rms_norm_backward = norm.rms_norm_backward
+
+    rope = rope_kernels.rope
+    norm_heads = rope_kernels.norm_heads
+    store_kv = rope_kernels.store_kv
+
+    attention = attention_kernels.attention
+    attention_backward = attention_kernels.attention_backward
+    cached_attention = attention_kernels.cached_attention
+
+    route = routing.route
+    route_backward = routing.route_backward
+
+    expert_dense = experts.expert_dense
+    expert_dense_backward = experts.expert_dense_backward
+    expert_combine = experts.expert_combine
+    expert_combine_backward = experts.expert_combine_backward
+
+    cross_entropy = loss.cross_entropy
+    row_loss = loss.row_loss
+
+    sample = sampling.sample
+
+    clip_gradient = update.clip_gradient
+    sgd = update.sgd
+    adamw = update.adamw
+    muon = update.muon
+    update_bytes = update.update_bytes
 
 
 class NumpyBackend(PortableBackend):

@@ -1,4 +1,4 @@
-"""RoPE and causal grouped-query attention.
+"""Causal grouped-query attention.
 
 Heads are held as [batch, kv head, seq, group, head_dim]. The queries that share a key head then form one matrix, and
 keys and values are never repeated.
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..base import Backend
-from ..operands import Array, Heads, wide_dtype
+from ..operands import Array, Heads, accumulation_dtype
 from .loss import softmax
 
 BLOCK = 128
@@ -41,77 +41,73 @@ def _blocks(heads: Heads, seq_len: int) -> Iterator[tuple[slice, slice]]:
         yield slice(start, stop), slice(max(0, start + 1 - (heads.window or seq_len)), stop)
 
 
-class AttentionKernels(Backend):
-    def rope(self, qkv: Array, positions: Array, table: Array, heads: Heads, inverse: bool = False) -> None:
-        half, rotated = heads.head_dim // 2, heads.q_width + heads.kv_width
-        x = self.widen(qkv[:, :rotated]).reshape(len(qkv), -1, heads.head_dim)
-        angles = table[positions][:, None]
-        cos, sin = angles[..., :half], angles[..., half:] * (-1 if inverse else 1)
-        a, b = x[..., :half], x[..., half:]
-        qkv[:, :rotated] = self.xp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=2).reshape(len(qkv), -1)
+def attention(
+    backend: Backend, qkv: Array, heads: Heads, seq_len: int, reach: Array | None = None
+) -> tuple[Array, Array]:
+    xp = backend.xp
+    q, k, v = _split(qkv, heads, seq_len)
+    y, lse = xp.empty(q.shape, qkv.dtype), xp.empty(q.shape[:4], accumulation_dtype(qkv.dtype))
+    for rows, keys in _blocks(heads, seq_len):
+        distance = _distance(backend, rows, keys, reach, seq_len)
+        y[:, :, rows], lse[:, :, rows] = _attend(backend, q[:, :, rows], k[:, :, keys], v[:, :, keys], distance, heads)
+    lse = lse.transpose(0, 1, 3, 2).reshape(len(q), heads.n_heads, seq_len)
+    return xp.ascontiguousarray(_by_row(y)), xp.ascontiguousarray(lse)
 
-    def attention(self, qkv: Array, heads: Heads, seq_len: int, reach: Array | None = None) -> tuple[Array, Array]:
-        xp = self.xp
-        q, k, v = _split(qkv, heads, seq_len)
-        y, lse = xp.empty(q.shape, qkv.dtype), xp.empty(q.shape[:4], wide_dtype(qkv.dtype))
-        for rows, keys in _blocks(heads, seq_len):
-            distance = self._distance(rows, keys, reach, seq_len)
-            y[:, :, rows], lse[:, :, rows] = self._attend(q[:, :, rows], k[:, :, keys], v[:, :, keys], distance, heads)
-        lse = lse.transpose(0, 1, 3, 2).reshape(len(q), heads.n_heads, seq_len)
-        return xp.ascontiguousarray(_by_row(y)), xp.ascontiguousarray(lse)
 
-    def attention_backward(
-        self, dy: Array, qkv: Array, y: Array, lse: Array, heads: Heads, seq_len: int, reach: Array | None = None
-    ) -> Array:
-        xp = self.xp
-        q, k, v = _split(qkv, heads, seq_len)
-        dq, dk, dv = (xp.zeros(part.shape, lse.dtype) for part in (q, k, v))
-        dy = _by_head(dy, heads, seq_len)
-        mean_dweight = (self.widen(dy) * self.widen(_by_head(y, heads, seq_len))).sum(axis=-1, keepdims=True)
-        lse = lse.reshape(*q.shape[:2], heads.group, seq_len, 1).transpose(0, 1, 3, 2, 4)
-        for rows, keys in _blocks(heads, seq_len):
-            distance = self._distance(rows, keys, reach, seq_len)
-            weights = _matrices(xp.exp(self._scores(q[:, :, rows], k[:, :, keys], distance, heads) - lse[:, :, rows]))
-            q_rows, dy_rows = _matrices(q[:, :, rows]), _matrices(dy[:, :, rows])
-            dweights = self.matmul(dy_rows, v[:, :, keys, 0].swapaxes(2, 3))
-            dscores = weights * (dweights - _matrices(mean_dweight[:, :, rows])) * heads.head_dim**-0.5
-            weights, dscores = weights.astype(qkv.dtype, copy=False), dscores.astype(qkv.dtype, copy=False)
-            dv[:, :, keys, 0] += self.matmul(weights.swapaxes(2, 3), dy_rows)
-            dk[:, :, keys, 0] += self.matmul(dscores.swapaxes(2, 3), q_rows)
-            dq[:, :, rows] = self.matmul(dscores, k[:, :, keys, 0]).reshape(dq[:, :, rows].shape)
-        dqkv = xp.concatenate([_by_row(part) for part in (dq, dk, dv)], axis=1)
-        return dqkv.astype(qkv.dtype, order="C", copy=False)
+def attention_backward(
+    backend: Backend,
+    dy: Array,
+    qkv: Array,
+    y: Array,
+    lse: Array,
+    heads: Heads,
+    seq_len: int,
+    reach: Array | None = None,
+) -> Array:
+    xp = backend.xp
+    q, k, v = _split(qkv, heads, seq_len)
+    dq, dk, dv = (xp.zeros(part.shape, lse.dtype) for part in (q, k, v))
+    dy = _by_head(dy, heads, seq_len)
+    mean_dweight = (backend.widen(dy) * backend.widen(_by_head(y, heads, seq_len))).sum(axis=-1, keepdims=True)
+    lse = lse.reshape(*q.shape[:2], heads.group, seq_len, 1).transpose(0, 1, 3, 2, 4)
+    for rows, keys in _blocks(heads, seq_len):
+        distance = _distance(backend, rows, keys, reach, seq_len)
+        weights = _matrices(xp.exp(_scores(backend, q[:, :, rows], k[:, :, keys], distance, heads) - lse[:, :, rows]))
+        q_rows, dy_rows = _matrices(q[:, :, rows]), _matrices(dy[:, :, rows])
+        dweights = backend.matmul(dy_rows, v[:, :, keys, 0].swapaxes(2, 3))
+        dscores = weights * (dweights - _matrices(mean_dweight[:, :, rows])) * heads.head_dim**-0.5
+        weights, dscores = weights.astype(qkv.dtype, copy=False), dscores.astype(qkv.dtype, copy=False)
+        dv[:, :, keys, 0] += backend.matmul(weights.swapaxes(2, 3), dy_rows)
+        dk[:, :, keys, 0] += backend.matmul(dscores.swapaxes(2, 3), q_rows)
+        dq[:, :, rows] = backend.matmul(dscores, k[:, :, keys, 0]).reshape(dq[:, :, rows].shape)
+    dqkv = xp.concatenate([_by_row(part) for part in (dq, dk, dv)], axis=1)
+    return dqkv.astype(qkv.dtype, order="C", copy=False)
 
-    def norm_heads(self, qkv: Array, q_gain: Array, k_gain: Array, eps: float, heads: Heads) -> None:
-        for columns, gain in ((slice(heads.q_width), q_gain), (slice(heads.q_width, -heads.kv_width), k_gain)):
-            by_head = self.xp.ascontiguousarray(qkv[:, columns]).reshape(-1, heads.head_dim)
-            qkv[:, columns] = self.rms_norm(by_head, None, gain, eps)[1].reshape(len(qkv), -1)
 
-    def store_kv(self, qkv: Array, positions: Array, cache: Array, heads: Heads) -> None:
-        sequences = self.xp.arange(len(qkv)) // (len(qkv) // len(cache))
-        cache[sequences, positions] = qkv[:, heads.q_width :]
+def cached_attention(backend: Backend, qkv: Array, positions: Array, cache: Array, heads: Heads) -> Array:
+    capacity, kv = cache.shape[1], cache.reshape(-1, 2 * heads.kv_width)
+    k, v = _by_head(kv[:, : heads.kv_width], heads, capacity), _by_head(kv[:, heads.kv_width :], heads, capacity)
+    distance = positions[:, None, None, None] - backend.xp.arange(capacity)
+    y, _ = _attend(backend, _by_head(qkv[:, : heads.q_width], heads, 1), k, v, distance, heads)
+    return _by_row(y).astype(qkv.dtype, order="C", copy=False)
 
-    def cached_attention(self, qkv: Array, positions: Array, cache: Array, heads: Heads) -> Array:
-        capacity, kv = cache.shape[1], cache.reshape(-1, 2 * heads.kv_width)
-        k, v = _by_head(kv[:, : heads.kv_width], heads, capacity), _by_head(kv[:, heads.kv_width :], heads, capacity)
-        distance = positions[:, None, None, None] - self.xp.arange(capacity)
-        y, _ = self._attend(_by_head(qkv[:, : heads.q_width], heads, 1), k, v, distance, heads)
-        return _by_row(y).astype(qkv.dtype, order="C", copy=False)
 
-    def _distance(self, rows: slice, keys: slice, reach: Array | None, seq_len: int) -> Array:
-        """How far each key lies back. One that does not reach a query counts as lying ahead of it."""
-        distance = self.xp.arange(rows.start, rows.stop)[:, None] - self.xp.arange(keys.start, keys.stop)
-        if reach is None:
-            return distance
-        return self.xp.where(distance <= reach.reshape(-1, 1, 1, seq_len)[..., keys], distance, -1)
+def _distance(backend: Backend, rows: slice, keys: slice, reach: Array | None, seq_len: int) -> Array:
+    """How far each key lies back. One that does not reach a query counts as lying ahead of it."""
+    distance = backend.xp.arange(rows.start, rows.stop)[:, None] - backend.xp.arange(keys.start, keys.stop)
+    if reach is None:
+        return distance
+    return backend.xp.where(distance <= reach.reshape(-1, 1, 1, seq_len)[..., keys], distance, -1)
 
-    def _scores(self, q: Array, k: Array, distance: Array, heads: Heads) -> Array:
-        """[batch, kv head, query, group, key]. distance [..., query, key] is how far each key lies back."""
-        scores = self.matmul(_matrices(q), k[:, :, :, 0].swapaxes(2, 3)).reshape(*q.shape[:4], -1)
-        seen = (distance >= 0) if heads.window is None else (distance >= 0) & (distance < heads.window)
-        return self.xp.where(seen[..., None, :], scores * heads.head_dim**-0.5, scores.dtype.type(-np.inf))
 
-    def _attend(self, q: Array, k: Array, v: Array, distance: Array, heads: Heads) -> tuple[Array, Array]:
-        weights, lse = softmax(self.xp, self._scores(q, k, distance, heads))
-        y = self.matmul(_matrices(weights).astype(q.dtype, copy=False), v[:, :, :, 0])
-        return y.reshape(q.shape), lse[..., 0]
+def _scores(backend: Backend, q: Array, k: Array, distance: Array, heads: Heads) -> Array:
+    """[batch, kv head, query, group, key]. distance [..., query, key] is how far each key lies back."""
+    scores = backend.matmul(_matrices(q), k[:, :, :, 0].swapaxes(2, 3)).reshape(*q.shape[:4], -1)
+    seen = (distance >= 0) if heads.window is None else (distance >= 0) & (distance < heads.window)
+    return backend.xp.where(seen[..., None, :], scores * heads.head_dim**-0.5, scores.dtype.type(-np.inf))
+
+
+def _attend(backend: Backend, q: Array, k: Array, v: Array, distance: Array, heads: Heads) -> tuple[Array, Array]:
+    weights, lse = softmax(backend.xp, _scores(backend, q, k, distance, heads))
+    y = backend.matmul(_matrices(weights).astype(q.dtype, copy=False), v[:, :, :, 0])
+    return y.reshape(q.shape), lse[..., 0]

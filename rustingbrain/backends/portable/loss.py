@@ -18,32 +18,32 @@ def softmax(xp: Any, scores: Array) -> tuple[Array, Array]:
     return weights / total, peak + xp.log(total)
 
 
-class LossKernels(Backend):
-    def cross_entropy(self, logits: Array, targets: Array, losses: Array, gradient: bool) -> None:
-        xp, wide = self.xp, self.widen(logits)
-        real, chosen = targets >= 0, (xp.arange(len(logits)), xp.maximum(targets, 0))
-        probabilities, lse = softmax(xp, wide)
-        losses[...] = xp.where(real, lse[:, 0] - wide[chosen], 0)
-        if gradient:
-            probabilities[chosen] -= 1
-            logits[...] = xp.where(real[:, None], probabilities, 0)
+def cross_entropy(backend: Backend, logits: Array, targets: Array, losses: Array, gradient: bool) -> None:
+    xp, wide = backend.xp, backend.widen(logits)
+    real, chosen = targets >= 0, (xp.arange(len(logits)), xp.maximum(targets, 0))
+    probabilities, lse = softmax(xp, wide)
+    losses[...] = xp.where(real, lse[:, 0] - wide[chosen], 0)
+    if gradient:
+        probabilities[chosen] -= 1
+        logits[...] = xp.where(real[:, None], probabilities, 0)
 
-    def row_loss(self, name: str, x: Array, targets: Array, weights: Array | None, losses: Array) -> Array:
-        xp, wide = self.xp, self.widen(x)
-        if name == "cross_entropy":
-            probabilities, lse = softmax(xp, wide)
-            each, gradient = targets * (lse - wide), probabilities - targets
-        elif name == "binary_cross_entropy":
-            softplus = xp.logaddexp(wide, 0)
-            each, gradient = softplus - wide * targets, xp.exp(wide - softplus) - targets
-        else:
-            error = wide - targets
-            each, gradient = error * error, error + error
-        losses[...] = each.sum(axis=1) if x.shape[1] > 1 else each[:, 0]
-        if name != "cross_entropy" and x.shape[1] > 1:
-            losses /= x.shape[1]
-            gradient /= x.shape[1]
-        if weights is not None:
-            losses *= weights
-            gradient *= weights[:, None]
-        return gradient.astype(x.dtype, copy=False)
+
+def row_loss(backend: Backend, name: str, x: Array, targets: Array, weights: Array | None, losses: Array) -> Array:
+    xp, wide = backend.xp, backend.widen(x)
+    if name == "cross_entropy":
+        probabilities, lse = softmax(xp, wide)
+        each, gradient = targets * (lse - wide), probabilities - targets
+    elif name == "binary_cross_entropy":
+        softplus = xp.logaddexp(wide, 0)
+        each, gradient = softplus - wide * targets, xp.exp(wide - softplus) - targets
+    else:
+        error = wide - targets
+        each, gradient = error * error, error + error
+    losses[...] = each.sum(axis=1) if x.shape[1] > 1 else each[:, 0]
+    if name != "cross_entropy" and x.shape[1] > 1:
+        losses /= x.shape[1]
+        gradient /= x.shape[1]
+    if weights is not None:
+        losses *= weights
+        gradient *= weights[:, None]
+    return gradient.astype(x.dtype, copy=False)

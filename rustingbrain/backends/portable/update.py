@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..base import Backend
-from ..operands import BFLOAT16, FLOAT32, Array, Control, DType, Flat, Stack, Status, wide_dtype
+from ..operands import BFLOAT16, FLOAT32, Array, Control, DType, Flat, Stack, Status, accumulation_dtype
 from .elementwise import mix
 
 CLIP_EPS = 1e-6
@@ -35,94 +35,108 @@ def _pieces(size: int) -> Iterator[slice]:
     return (slice(start, start + PIECE) for start in range(0, size, PIECE))
 
 
-class UpdateKernels(Backend):
-    def clip_gradient(self, gradients: Array, controls: Array, status: Array, max_norm: float) -> None:
-        xp, scale = self.xp, controls[Control.GRADIENT_SCALE]
-        with np.errstate(over="ignore"):
-            norm = xp.sqrt(sum(xp.square(gradients[at]).sum() for at in _pieces(len(gradients)))) * scale
-        good = xp.isfinite(norm)
-        status[Status.NORM] = norm
-        status[Status.FACTOR] = xp.where(
-            good, scale * xp.minimum(1, max_norm / (xp.where(good, norm, 1) + CLIP_EPS)), 0
-        )
-        status[Status.UPDATES] += good
-        status[Status.SKIPPED] += ~good
-        status[Status.SKIPPED_IN_A_ROW] = xp.where(good, 0, status[Status.SKIPPED_IN_A_ROW] + 1)
+def clip_gradient(backend: Backend, gradients: Array, controls: Array, status: Array, max_norm: float) -> None:
+    xp, scale = backend.xp, controls[Control.GRADIENT_SCALE]
+    with np.errstate(over="ignore"):
+        norm = xp.sqrt(sum(xp.square(gradients[at]).sum() for at in _pieces(len(gradients)))) * scale
+    good = xp.isfinite(norm)
+    status[Status.NORM] = norm
+    status[Status.FACTOR] = xp.where(good, scale * xp.minimum(1, max_norm / (xp.where(good, norm, 1) + CLIP_EPS)), 0)
+    status[Status.UPDATES] += good
+    status[Status.SKIPPED] += ~good
+    status[Status.SKIPPED_IN_A_ROW] = xp.where(good, 0, status[Status.SKIPPED_IN_A_ROW] + 1)
 
-    def sgd(
-        self, flat: Flat, velocity: Array | None, controls: Array, status: Array, momentum: float, decay: float
-    ) -> None:
-        for at in _pieces(len(flat.values)):
-            part = flat.part(at.start, at.stop)
-            direction = self._clipped(part, status)
-            if velocity is not None:
-                direction = self._advanced(velocity[at], momentum, direction, part, status)
-            self._descend(part, direction, controls, status, decay)
 
-    def adamw(
-        self,
-        flat: Flat,
-        moments: tuple[Array, Array],
-        controls: Array,
-        status: Array,
-        betas: tuple[float, float],
-        eps: float,
-        decay: float,
-    ) -> None:
-        # In float32, 1 - 0.999 ** 1 has only four good digits.
-        updates = self.xp.maximum(status[Status.UPDATES], 1).astype(np.float64)
-        first, second = ((1 - beta**updates).astype(status.dtype) for beta in betas)
-        for at in _pieces(len(flat.values)):
-            part = flat.part(at.start, at.stop)
-            gradient = self._clipped(part, status)
-            mean = self._advanced(moments[0][at], betas[0], (1 - betas[0]) * gradient, part, status)
-            square = self._advanced(moments[1][at], betas[1], (1 - betas[1]) * gradient * gradient, part, status, 16)
-            self._descend(part, mean / first / (self.xp.sqrt(square / second) + eps), controls, status, decay)
+def sgd(
+    backend: Backend, flat: Flat, velocity: Array | None, controls: Array, status: Array, momentum: float, decay: float
+) -> None:
+    for at in _pieces(len(flat.values)):
+        part = flat.part(at.start, at.stop)
+        direction = _clipped(backend, part, status)
+        if velocity is not None:
+            direction = _advanced(backend, velocity[at], momentum, direction, part, status)
+        _descend(backend, part, direction, controls, status, decay)
 
-    def muon(
-        self, flat: Flat, mean: Array, stack: Stack, controls: Array, status: Array, momentum: float, decay: float
-    ) -> None:
-        xp, size = self.xp, stack.rows * stack.columns
-        parts = [flat.part(start, start + size) for start in stack.starts]
-        x = self.empty((len(parts), size), stack.dtype)
-        for i, (start, part) in enumerate(zip(stack.starts, parts, strict=True)):
-            fresh = (1 - momentum) * self._clipped(part, status)
-            ahead = fresh + momentum * self._advanced(mean[start : start + size], momentum, fresh, part, status)
-            x[i] = ahead / xp.maximum(xp.sqrt(xp.square(ahead).sum()), SMALLEST_NORM)
-        x = x.reshape(-1, stack.rows, stack.columns)
-        (a, b, c), wide = NEWTON_SCHULZ, stack.rows <= stack.columns
-        identity = xp.eye(min(stack.rows, stack.columns), dtype=status.dtype)
-        for _ in range(NEWTON_SCHULZ_STEPS):
-            gram = self.matmul(x, x.swapaxes(1, 2)) if wide else self.matmul(x.swapaxes(1, 2), x)
-            narrow = gram.astype(x.dtype, copy=False)
-            factor = (a * identity + b * gram + c * self.matmul(narrow, narrow)).astype(x.dtype, copy=False)
-            x = (self.matmul(factor, x) if wide else self.matmul(x, factor)).astype(x.dtype, copy=False)
-        for i, part in enumerate(parts):
-            self._descend(part, muon_scale(stack) * self.widen(x[i]).ravel(), controls, status, decay)
 
-    def update_bytes(self, size: int, stacks: Collection[tuple[int, int, int]], dtype: DType) -> int:
-        at_a_time = max((math.prod(shape) for shape in stacks), default=min(size, PIECE))
-        return 7 * at_a_time * wide_dtype(dtype).itemsize
+def adamw(
+    backend: Backend,
+    flat: Flat,
+    moments: tuple[Array, Array],
+    controls: Array,
+    status: Array,
+    betas: tuple[float, float],
+    eps: float,
+    decay: float,
+) -> None:
+    # In float32, 1 - 0.999 ** 1 has only four good digits.
+    updates = backend.xp.maximum(status[Status.UPDATES], 1).astype(np.float64)
+    first, second = ((1 - beta**updates).astype(status.dtype) for beta in betas)
+    for at in _pieces(len(flat.values)):
+        part = flat.part(at.start, at.stop)
+        gradient = _clipped(backend, part, status)
+        mean = _advanced(backend, moments[0][at], betas[0], (1 - betas[0]) * gradient, part, status)
+        square = _advanced(backend, moments[1][at], betas[1], (1 - betas[1]) * gradient * gradient, part, status, 16)
+        _descend(backend, part, mean / first / (backend.xp.sqrt(square / second) + eps), controls, status, decay)
 
-    def _clipped(self, flat: Flat, status: Array) -> Array:
-        return self.xp.where(status[Status.SKIPPED_IN_A_ROW] == 0, flat.gradients, 0) * status[Status.FACTOR]
 
-    def _advanced(self, moment: Array, keep: float, fresh: Array, flat: Flat, status: Array, shift: int = 0) -> Array:
-        """keep * moment + fresh, which is also stored."""
-        value = stored = keep * moment.astype(fresh.dtype, copy=False) + fresh
-        if moment.dtype == BFLOAT16:
-            updates = status[Status.UPDATES : Status.UPDATES + 1]
-            stored, moment = rounded_randomly(self.xp, value, updates, flat.first, shift), moment.view(np.uint16)
-        self._write_unless_skipped(moment, stored, status)
-        return value
+def muon(
+    backend: Backend,
+    flat: Flat,
+    mean: Array,
+    stack: Stack,
+    controls: Array,
+    status: Array,
+    momentum: float,
+    decay: float,
+) -> None:
+    xp, size = backend.xp, stack.rows * stack.columns
+    parts = [flat.part(start, start + size) for start in stack.starts]
+    x = backend.empty((len(parts), size), stack.dtype)
+    for i, (start, part) in enumerate(zip(stack.starts, parts, strict=True)):
+        fresh = (1 - momentum) * _clipped(backend, part, status)
+        ahead = fresh + momentum * _advanced(backend, mean[start : start + size], momentum, fresh, part, status)
+        x[i] = ahead / xp.maximum(xp.sqrt(xp.square(ahead).sum()), SMALLEST_NORM)
+    x = x.reshape(-1, stack.rows, stack.columns)
+    (a, b, c), wide = NEWTON_SCHULZ, stack.rows <= stack.columns
+    identity = xp.eye(min(stack.rows, stack.columns), dtype=status.dtype)
+    for _ in range(NEWTON_SCHULZ_STEPS):
+        gram = backend.matmul(x, x.swapaxes(1, 2)) if wide else backend.matmul(x.swapaxes(1, 2), x)
+        narrow = gram.astype(x.dtype, copy=False)
+        factor = (a * identity + b * gram + c * backend.matmul(narrow, narrow)).astype(x.dtype, copy=False)
+        x = (backend.matmul(factor, x) if wide else backend.matmul(x, factor)).astype(x.dtype, copy=False)
+    for i, part in enumerate(parts):
+        _descend(backend, part, muon_scale(stack) * backend.widen(x[i]).ravel(), controls, status, decay)
 
-    def _write_unless_skipped(self, target: Array, value: Array, status: Array) -> None:
-        target[...] = self.xp.where(status[Status.SKIPPED_IN_A_ROW] == 0, value, target)
 
-    def _descend(self, flat: Flat, direction: Array, controls: Array, status: Array, decay: float) -> None:
-        if flat.n_decayed:
-            direction[: flat.n_decayed] += decay * flat.values[: flat.n_decayed]
-        self._write_unless_skipped(flat.values, flat.values - controls[Control.LEARNING_RATE] * direction, status)
-        flat.gradients.fill(0)
-        if flat.rounded is not None:
-            flat.rounded[...] = flat.values
+def update_bytes(backend: Backend, size: int, stacks: Collection[tuple[int, int, int]], dtype: DType) -> int:
+    at_a_time = max((math.prod(shape) for shape in stacks), default=min(size, PIECE))
+    return 7 * at_a_time * accumulation_dtype(dtype).itemsize
+
+
+def _clipped(backend: Backend, flat: Flat, status: Array) -> Array:
+    return backend.xp.where(status[Status.SKIPPED_IN_A_ROW] == 0, flat.gradients, 0) * status[Status.FACTOR]
+
+
+def _advanced(
+    backend: Backend, moment: Array, keep: float, fresh: Array, flat: Flat, status: Array, shift: int = 0
+) -> Array:
+    """keep * moment + fresh, which is also stored."""
+    value = stored = keep * moment.astype(fresh.dtype, copy=False) + fresh
+    if moment.dtype == BFLOAT16:
+        updates = status[Status.UPDATES : Status.UPDATES + 1]
+        stored, moment = rounded_randomly(backend.xp, value, updates, flat.first, shift), moment.view(np.uint16)
+    _write_unless_skipped(backend, moment, stored, status)
+    return value
+
+
+def _write_unless_skipped(backend: Backend, target: Array, value: Array, status: Array) -> None:
+    target[...] = backend.xp.where(status[Status.SKIPPED_IN_A_ROW] == 0, value, target)
+
+
+def _descend(backend: Backend, flat: Flat, direction: Array, controls: Array, status: Array, decay: float) -> None:
+    if flat.n_decayed:
+        direction[: flat.n_decayed] += decay * flat.values[: flat.n_decayed]
+    _write_unless_skipped(backend, flat.values, flat.values - controls[Control.LEARNING_RATE] * direction, status)
+    flat.gradients.fill(0)
+    if flat.rounded is not None:
+        flat.rounded[...] = flat.values

@@ -14,8 +14,8 @@ from .table import NO_VALUE, Table, listed
 
 FAR_RANGES = 3
 """A value this many times the training range outside it gets a warning."""
-MOST_DEVIATIONS = 1e6
-MOST_LEVELS, ROWS_A_LEVEL = 16, 10
+MAX_DEVIATIONS = 1e6
+MAX_LEVELS, ROWS_A_LEVEL = 16, 10
 YEAR_DAYS = 365.2425
 UNKNOWN = -1
 
@@ -45,7 +45,7 @@ class Number:
         low, high = float(known.min()), float(known.max())
         scale = (float(known.std()) if low < high else 0) or 1.0
         different = np.unique(known) if levels and not (known % 1).any() else known[:0]
-        flagged = different.tolist() if 2 < len(different) <= min(MOST_LEVELS, len(known) / ROWS_A_LEVEL) else []
+        flagged = different.tolist() if 2 < len(different) <= min(MAX_LEVELS, len(known) / ROWS_A_LEVEL) else []
         gaps = len(known) < len(training.values)
         return cls(name, float(known.mean()), scale, low, high, gaps, training.unit, flagged)
 
@@ -71,7 +71,7 @@ class Number:
 
     def encode(self, values: np.ndarray, out: np.ndarray) -> None:
         empty = np.isnan(values)
-        out[:, 0] = np.where(empty, 0, np.clip((values - self.mean) / self.scale, -MOST_DEVIATIONS, MOST_DEVIATIONS))
+        out[:, 0] = np.where(empty, 0, np.clip((values - self.mean) / self.scale, -MAX_DEVIATIONS, MAX_DEVIATIONS))
         out[:, 1 : 1 + len(self.levels)] = values[:, None] == self.levels
         if self.flags_empty:
             out[:, 1 + len(self.levels)] = empty

@@ -14,7 +14,7 @@ from .table import Table, as_text, name_key, quoted
 
 HEAD_ROWS = 100
 """The header is looked for in so many rows."""
-LEAST_SUMMED = 5
+MIN_SUMMED = 5
 """Under fewer rows, a sum or a mean may be chance."""
 
 _TOTAL = re.compile(r"((grand|sub) ?-?)?(totals?|sum|summe|gesamt|totale|totaal|итого|合计|合計):?", re.IGNORECASE)
@@ -92,7 +92,7 @@ def _ends_with_totals(table: Table) -> bool:
         return False
     if _TOTAL.fullmatch(label) or (_MEAN.fullmatch(label) and len(above) > 2 and _ends_with_totals(above)):
         return True
-    if len(above) < LEAST_SUMMED or not numeric.any() or (numeric.sum() < 2 and not label):
+    if len(above) < MIN_SUMMED or not numeric.any() or (numeric.sum() < 2 and not label):
         return False
     return all(_sums_up(table, i, bool(_MEAN.fullmatch(label))) for i in np.flatnonzero(numeric).tolist())
 
@@ -103,6 +103,6 @@ def _sums_up(table: Table, position: int, mean: bool) -> bool:
     except ValueError:  # reported later, if the column is used
         return False
     above = values[:-1][~np.isnan(values[:-1])]
-    if np.count_nonzero(above) < LEAST_SUMMED:
+    if np.count_nonzero(above) < MIN_SUMMED:
         return False
     return bool(np.isclose(values[-1], above.mean() if mean else above.sum(), rtol=1e-2 if mean else 1e-4))

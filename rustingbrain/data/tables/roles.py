@@ -14,12 +14,12 @@ from .numbers import Numbers, holds_numbers, is_empty, read_numbers
 from .table import Table, name_key, name_words, quoted
 
 TASKS = ("classification", "regression")
-MOST_NUMBERED_CLASSES = 10
-MOST_CLASSES = 1000
+MAX_NUMBERED_CLASSES = 10
+MAX_CLASSES = 1000
 FEW_CATEGORIES = 20
-CATEGORY_INPUTS, LEAST_CATEGORIES = 400, 32
+CATEGORY_INPUTS, MIN_CATEGORIES = 400, 32
 """The category columns share so many inputs, and each may keep this many categories whatever the others do."""
-LEAST_COUNTED = 20
+MIN_COUNTED = 20
 
 _ID_WORDS = {"id", "uuid", "guid"}
 _NUMBERING_WORDS = {"no", "nr", "number", "#"}
@@ -50,7 +50,7 @@ def read_target(table: Table, position: int, task: str | None) -> Target:
         different = np.unique(values[~empty])
         if len(different) == 1:
             raise ValueError(f"{name} has a single class or value ({different[0]:g}); there is nothing to tell apart.")
-        few = len(different) <= min(MOST_NUMBERED_CLASSES, max((~empty).sum() / 2, 2))
+        few = len(different) <= min(MAX_NUMBERED_CLASSES, max((~empty).sum() / 2, 2))
         if task == "regression" or not few or (different % 1).any():
             return Target(values, unit)
     groups = group(table.take(~empty) if empty.any() else table, position)
@@ -60,7 +60,7 @@ def read_target(table: Table, position: int, task: str | None) -> Target:
     if len(classes) < 2:
         problem = f"has a single class ({quoted(classes[0])})" if classes else "is empty in every row"
         raise ValueError(f"{name} {problem}; there is nothing to tell apart.")
-    if len(classes) > min(MOST_CLASSES, max(np.isfinite(values).sum() / 2, FEW_CATEGORIES)):
+    if len(classes) > min(MAX_CLASSES, max(np.isfinite(values).sum() / 2, FEW_CATEGORIES)):
         raise ValueError(
             f"{name} has {len(classes):,} different values in {len(table):,} rows, too many for classes. Choose "
             "another target, group its values or, if they are numbers, pass --task regression."
@@ -150,7 +150,7 @@ def _read(table: Table, position: int, asked: str | None) -> Numbers | np.ndarra
 
 def _numbers_rows(table: Table, values: np.ndarray, words: list[str]) -> bool:
     """Row numbers give away the target of a sorted table, and say nothing about new rows."""
-    if len(values) < LEAST_COUNTED or (values % 1 != 0).any():
+    if len(values) < MIN_COUNTED or (values % 1 != 0).any():
         return False
     if words[-1] in _NUMBERING_WORDS or words in (["index"], ["row"]):
         return len(np.unique(values)) == len(values)
@@ -167,8 +167,8 @@ def _varies(reading: Numbers | np.ndarray | Groups, rows: np.ndarray) -> bool:
 
 def _most_categories(sizes: list[int]) -> int:
     """The highest limit for one column with which all stay within CATEGORY_INPUTS."""
-    limits = range(CATEGORY_INPUTS, LEAST_CATEGORIES, -1)
-    return next((most for most in limits if np.minimum(sizes, most).sum() <= CATEGORY_INPUTS), LEAST_CATEGORIES)
+    limits = range(CATEGORY_INPUTS, MIN_CATEGORIES, -1)
+    return next((most for most in limits if np.minimum(sizes, most).sum() <= CATEGORY_INPUTS), MIN_CATEGORIES)
 
 
 def _fit(

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 from ..backends import Backend
 from ..backends.footprint import Shape
-from ..backends.operands import DType, wide_dtype
+from ..backends.operands import DType, accumulation_dtype
 from ..models.transformer import Layers
 from ..nn import Model, Parameter
+from .distributed import World
 from .evaluation import BATCH_ROWS
 from .settings import RunSettings
 from .updater import optimizer_bytes
-from .world import World
 
 HEADROOM = 0.95
 """A plan takes at most this share of what is available."""
@@ -95,7 +95,7 @@ class _Count:
         assert settings.seq_len
         self.config, self.backend, self.dtype, self.seq_len = model.config, backend, dtype, settings.seq_len
         self.share = math.ceil(settings.batch_size / world.size)
-        parameters, wide, self.head = model.parameters().values(), wide_dtype(dtype), model.head.weight
+        parameters, wide, self.head = model.parameters().values(), accumulation_dtype(dtype), model.head.weight
         self.stored = {p: wide if p.trainable or not isinstance(model, Model) else p.value.dtype for p in parameters}
         self.matrices = [p for p in parameters if p.is_matrix and p not in (model.embedding.weight, self.head)]
         trainable, optimizer = [p for p in parameters if p.trainable], settings.make_optimizer()
@@ -147,12 +147,12 @@ class _Count:
         for slots, hidden in (ffns := {self._ffn(layer, rows) for layer in range(config.n_layers)}):
             elements += slots * (3 * hidden + config.d_model * (slots > rows))
         shapes = {matrix.shape for matrix in self.matrices}
-        products = sum(footprint.product(shape, self._rows(shape, rows), dtype, backward) for shape in shapes)
+        products = sum(footprint.matmul(shape, self._rows(shape, rows), dtype, backward) for shape in shapes)
         head = config.vocab_size, config.d_model
         n_chunks = math.ceil(rows * config.vocab_size * dtype.itemsize / self.backend.logits_bytes)
         chunk = math.ceil(rows / n_chunks)
         logits = chunk * config.vocab_size * dtype.itemsize
-        loss = logits + footprint.product(head, chunk, dtype, backward)
+        loss = logits + footprint.matmul(head, chunk, dtype, backward)
         loss += self._forms([self.head], chunk, backward) * (backward and n_chunks > 1)
         # The gradient of gate and up, and its packed copy, may lie where the logits and theirs did.
         widest = max(2 * slots * hidden for slots, hidden in ffns) * dtype.itemsize

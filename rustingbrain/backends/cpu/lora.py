@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ..operands import Array, DType, LowRank, Weight
+from ..operands import Array, DType, Lora, Weight
 from . import memory
 from .base import CpuBase, or_no_rows, task_rows
 from .jit import helper
@@ -128,27 +128,27 @@ def _gradients(task: int, thread: int, hidden: Array, x: Array, dy: Array, a: Si
         _add_outer(task - n_first, hidden[1], dy, b, packed[thread])
 
 
-def _tables(adapter: LowRank, x: Array) -> tuple[Array, Array]:
+def _tables(adapter: Lora, x: Array) -> tuple[Array, Array]:
     return _table(((0, x.shape[1]),)), _table(adapter.spans)
 
 
-def _whole_words(adapter: LowRank, x: Array) -> bool:
+def _whole_words(adapter: Lora, x: Array) -> bool:
     """Whether every depth is whole words. The tiles would read a neighbour's half of the last one."""
     return x.itemsize == 4 or not any(n % 2 for n in (adapter.rank, x.shape[1], *(n for _, n in adapter.spans)))
 
 
-class LowRankKernels(CpuBase):
-    def low_rank(self, x: Array, adapter: LowRank, y: Array) -> Array:
+class LoraKernels(CpuBase):
+    def lora(self, x: Array, adapter: Lora, y: Array) -> Array:
         if not _whole_words(adapter, x):
-            return super().low_rank(x, adapter, y)
+            return super().lora(x, adapter, y)
         a, b = _tables(adapter, x)
         return self._through(x, (adapter.a, a), adapter.scale, (adapter.b, b), y)
 
-    def low_rank_backward(
-        self, dy: Array, x: Array, hidden: Array, adapter: LowRank, da: Array, db: Array, dx: Array | None
+    def lora_backward(
+        self, dy: Array, x: Array, hidden: Array, adapter: Lora, da: Array, db: Array, dx: Array | None
     ) -> None:
         if not _whole_words(adapter, x):
-            super().low_rank_backward(dy, x, hidden, adapter, da, db, dx)
+            super().lora_backward(dy, x, hidden, adapter, da, db, dx)
             return
         a, b = _tables(adapter, x)
         dhidden = self._through(dy, (adapter.b, b), adapter.scale, (adapter.a, a), or_no_rows(dx, x))

@@ -25,7 +25,7 @@ def _operand(x: Array) -> Matrices:
     return found
 
 
-def multiply(device: Device, a: Array, b: Array, out: Array, add: bool = False) -> None:
+def gemm(device: Device, a: Array, b: Array, out: Array, add: bool = False) -> None:
     """out = a @ b, or out += a @ b, for matrices or stacks of them. out has their type or is wide, and is row-major."""
     result, (m, k), n = _described(out), a.shape[-2:], b.shape[-1]
     assert result and not result.transposed and a.dtype == b.dtype

@@ -10,21 +10,21 @@ import numpy as np
 
 from ..data.batches import Batch
 from ..formats.metrics import Line
+from .distributed import World
 from .evaluation import expert_load
 from .schedules import WarmupCosine, WarmupStableDecay
 from .settings import RunSettings
 from .trainer import Loss, Trainer
-from .world import World
 
-WARMUP_SHARE, MUON_WARMUP_SHARE, MOST_WARMUP = 0.15, 0.02, 1000
+WARMUP_SHARE, MUON_WARMUP_SHARE, MAX_WARMUP = 0.15, 0.02, 1000
 DECAY_SHARE = 0.6
 N_VALIDATIONS = 10
 REPORT_SECONDS = 0.25
 """A report reads from the device, which makes a GPU wait for the host."""
-MOST_SKIPPED = 10
+MAX_SKIPPED = 10
 WHOLE_VALIDATION = 1 << 17
 """The last validation covers at least this many held-out tokens, or a tenth of those trained on if that is more."""
-MOST_SAMPLED, MOST_VALIDATED = 1 << 20, 1 << 24
+MAX_SAMPLED, MAX_VALIDATED = 1 << 20, 1 << 24
 LOAD_STEPS, LOAD_TOKENS = 100, 4096
 """How often the experts' load is measured, and on how much text."""
 
@@ -89,7 +89,7 @@ def _rate_share(settings: RunSettings, step: int, history: History) -> float:
     steps = round(step / history.spent if history.spent else min(settings.most_steps, sys.maxsize))
     warmup = settings.warmup
     if warmup is None:
-        warmup = min(math.ceil(steps * (MUON_WARMUP_SHARE if settings.uses_muon else WARMUP_SHARE)), MOST_WARMUP)
+        warmup = min(math.ceil(steps * (MUON_WARMUP_SHARE if settings.uses_muon else WARMUP_SHARE)), MAX_WARMUP)
     wsd = settings.schedule == "wsd"
     share = (WarmupStableDecay(steps, warmup, decay=DECAY_SHARE) if wsd else WarmupCosine(steps, warmup))(step)
     return min(share, history.rate_share + 1 / max(warmup, 1))  # a run that was given more budget warms up again
@@ -180,18 +180,18 @@ def _in_both_units(prefix: str, loss: float, data: TrainingData) -> Line:
 def _tokens_to_validate(history: History, batch_tokens: int) -> int:
     """A token costs a third as much to validate as to train, so validations take about 3% of a run."""
     if history.spent >= 1:
-        return min(max(WHOLE_VALIDATION, history.tokens // 10), MOST_VALIDATED)
+        return min(max(WHOLE_VALIDATION, history.tokens // 10), MAX_VALIDATED)
     return _sample_tokens(history, batch_tokens)
 
 
 def _sample_tokens(history: History, batch_tokens: int) -> int:
-    history.sample_tokens = history.sample_tokens or min(max(history.tokens // 10, batch_tokens), MOST_SAMPLED)
+    history.sample_tokens = history.sample_tokens or min(max(history.tokens // 10, batch_tokens), MAX_SAMPLED)
     return history.sample_tokens
 
 
 def _check_finite(trainer: Trainer, history: History) -> None:
     history.skipped_updates = trainer.skipped_updates
-    if (skipped := trainer.skipped_in_a_row) >= MOST_SKIPPED or (
+    if (skipped := trainer.skipped_in_a_row) >= MAX_SKIPPED or (
         skipped and history.spent >= 1 and not math.isfinite(history.losses[-1])
     ):
         raise DivergedError(

@@ -1,0 +1,132 @@
+"""What happens to queries, keys and values between their projection and attention."""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr
+
+from ..operands import Array, Heads
+from .launch import TritonBackend, load_float32, my_tile, row_tile
+
+
+@triton.jit
+def _append(
+    qkv,
+    positions,
+    table,
+    cache,
+    capacity,
+    n_rows,
+    HEADS: constexpr,
+    KV_HEADS: constexpr,
+    HALF: constexpr,
+    WIDTH: constexpr,
+    ROWS: constexpr,
+    BLOCK: constexpr,
+):
+    """A column of the tile is one pair of a head. Values pass through as pairs that do not turn."""
+    row, pair, inside = my_tile(n_rows, WIDTH, ROWS, BLOCK)
+    head, position = pair // HALF, tl.load(positions + row, row < n_rows, other=0).to(tl.int64)
+    angles, turns = table + position * (2 * HALF) + pair % HALF, head < HEADS + KV_HEADS
+    cos, sin = load_float32(angles, inside), load_float32(angles + HALF, inside)
+    column = head * (2 * HALF) + pair % HALF
+    at = qkv + row * (2 * WIDTH) + column
+    a, b = load_float32(at, inside), load_float32(at + HALF, inside)
+    a, b = tl.where(turns, a * cos - b * sin, a), tl.where(turns, b * cos + a * sin, b)
+    tl.debug_barrier()  # both halves are read, by whichever threads, before either is overwritten
+    tl.store(at, a, inside)
+    tl.store(at + HALF, b, inside)
+    entry = cache + (row * capacity + position) * (4 * KV_HEADS * HALF) + (column - 2 * HEADS * HALF)
+    tl.store(entry, a, inside & (head >= HEADS))
+    tl.store(entry + HALF, b, inside & (head >= HEADS))
+
+
+@triton.jit
+def _norm_heads(
+    qkv,
+    q_gain,
+    k_gain,
+    eps,
+    n_rows,
+    HEADS: constexpr,
+    KV_HEADS: constexpr,
+    WIDTH: constexpr,
+    ROWS: constexpr,
+    BLOCK: constexpr,
+):
+    """A row of the tile is one query or key head."""
+    row, column, inside = my_tile(n_rows, WIDTH, ROWS, BLOCK)
+    head = row % (HEADS + KV_HEADS)
+    at = qkv + (row // (HEADS + KV_HEADS) * (HEADS + 2 * KV_HEADS) + head) * WIDTH + column
+    x = load_float32(at, inside)
+    gain = tl.where(
+        head < HEADS, load_float32(q_gain + column, column < WIDTH), load_float32(k_gain + column, column < WIDTH)
+    )
+    y = x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps) * gain
+    tl.debug_barrier()
+    tl.store(at, y, inside)
+
+
+def norm_heads(backend: TritonBackend, qkv: Array, q_gain: Array, k_gain: Array, eps: float, heads: Heads) -> None:
+    shape = len(qkv) * (heads.n_heads + heads.n_kv_heads), heads.head_dim
+    options = row_tile(heads.head_dim, heads.head_dim) | dict(HEADS=heads.n_heads, KV_HEADS=heads.n_kv_heads)
+    backend.launch_tiles(_norm_heads, shape, qkv, q_gain, k_gain, float(eps), **options)
+
+
+def append_kv(backend: TritonBackend, qkv: Array, positions: Array, table: Array, cache: Array, heads: Heads) -> None:
+    options = dict(HEADS=heads.n_heads, KV_HEADS=heads.n_kv_heads, HALF=heads.head_dim // 2)
+    backend.launch_tiles(_append, (len(qkv), heads.width // 2), qkv, positions, table, cache, cache.shape[1], **options)
+
+
+@triton.jit
+def _rope(
+    qkv,
+    positions,
+    table,
+    sign,
+    n_rows,
+    STRIDE: constexpr,
+    HALF: constexpr,
+    WIDTH: constexpr,
+    ROWS: constexpr,
+    BLOCK: constexpr,
+):
+    """A column of the tile is one pair to rotate."""
+    row, pair, inside = my_tile(n_rows, WIDTH, ROWS, BLOCK)
+    angles = table + tl.load(positions + row, row < n_rows, other=0).to(tl.int64) * (2 * HALF) + pair % HALF
+    cos, sin = load_float32(angles, inside), load_float32(angles + HALF, inside) * sign
+    at = qkv + row * STRIDE + (pair // HALF * (2 * HALF) + pair % HALF)
+    a, b = load_float32(at, inside), load_float32(at + HALF, inside)
+    tl.debug_barrier()  # both halves are read, by whichever threads, before either is overwritten
+    tl.store(at, a * cos - b * sin, inside)
+    tl.store(at + HALF, b * cos + a * sin, inside)
+
+
+@triton.jit
+def _store_kv(
+    qkv,
+    positions,
+    cache,
+    seq_len,
+    capacity,
+    n_rows,
+    Q_WIDTH: constexpr,
+    WIDTH: constexpr,
+    ROWS: constexpr,
+    BLOCK: constexpr,
+):
+    row, column, inside = my_tile(n_rows, WIDTH, ROWS, BLOCK)
+    entry = row // seq_len * capacity + tl.load(positions + row, row < n_rows, other=0)
+    tl.store(cache + entry * WIDTH + column, tl.load(qkv + row * (Q_WIDTH + WIDTH) + Q_WIDTH + column, inside), inside)
+
+
+def rope(
+    backend: TritonBackend, qkv: Array, positions: Array, table: Array, heads: Heads, inverse: bool = False
+) -> None:
+    shape, sign = (len(qkv), (heads.q_width + heads.kv_width) // 2), -1.0 if inverse else 1.0
+    backend.launch_tiles(_rope, shape, qkv, positions, table, sign, STRIDE=heads.width, HALF=heads.head_dim // 2)
+
+
+def store_kv(backend: TritonBackend, qkv: Array, positions: Array, cache: Array, heads: Heads) -> None:
+    batch, capacity, width = cache.shape
+    arguments = qkv, positions, cache, len(qkv) // batch, capacity
+    backend.launch_tiles(_store_kv, (len(qkv), width), *arguments, Q_WIDTH=heads.q_width)

@@ -1,0 +1,24 @@
+"""Keeps the tuned kernels' shortcuts from bypassing a kernel that was replaced.
+
+A kernel is replaced by a user's subclass, or on one instance when it gives way to its portable twin. Either way the
+replacement is called with the arguments that `Backend` documents, and no others.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+Kernel = TypeVar("Kernel", bound=Callable[..., Any])
+
+
+def runs(backend: object, *functions: Callable[..., Any]) -> bool:
+    """Whether the backend's kernels of these names are these very functions. A fused kernel asks before it inlines."""
+    return all(getattr(getattr(backend, function.__name__), "__func__", None) is function for function in functions)
+
+
+def can_overwrite(kernel: Kernel) -> Kernel:
+    """Declares that a backward kernel takes `overwrite=True`, and then writes its weight gradients instead of adding.
+
+    It must write every element, since the arrays hold what the last step left.
+    """
+    kernel.can_overwrite = True  # type: ignore[attr-defined]
+    return kernel
