@@ -13,6 +13,7 @@ import triton.language as tl
 from triton.language import constexpr
 
 from ..operands import BFLOAT16, FLOAT32, Array, DType, Routing, Weight
+from ..overrides import can_overwrite
 from . import int8
 from .launch import Tile, TritonBackend, cdiv, dot, load_float32, my_tile, power_of_two
 from .routing import indexed, my_expert
@@ -69,12 +70,23 @@ def _matmul(
 
 @triton.jit
 def _weight_gradient(
-    dy, x, dweight, offsets, dy_rows, x_rows, OUT: constexpr, IN: constexpr, M: constexpr, N: constexpr, K: constexpr
+    dy,
+    x,
+    dweight,
+    offsets,
+    dy_rows,
+    x_rows,
+    OVERWRITE: constexpr,
+    OUT: constexpr,
+    IN: constexpr,
+    M: constexpr,
+    N: constexpr,
+    K: constexpr,
 ):
     """dweight[expert] += dy[dy_rows[slots]].T @ x[x_rows[slots]]. One program owns each tile of the result."""
     expert = tl.program_id(2)
     first, stop = tl.load(offsets + expert), tl.load(offsets + expert + 1)
-    if first < stop:
+    if OVERWRITE or first < stop:
         outs, ins = tl.program_id(1) * M + tl.arange(0, M), tl.program_id(0) * N + tl.arange(0, N)[None, :]
         total = tl.zeros([M, N], tl.float32)
         for start in range(first, stop, K):
@@ -86,7 +98,9 @@ def _weight_gradient(
             total = dot(tl.trans(a), b, total)
         at = dweight + expert.to(tl.int64) * (OUT * IN) + outs[:, None] * IN + ins
         inside = (outs[:, None] < OUT) & (ins < IN)
-        tl.store(at, load_float32(at, inside) + total, inside)
+        if not OVERWRITE:
+            total += load_float32(at, inside)
+        tl.store(at, total, inside)
 
 
 @triton.jit
@@ -120,17 +134,24 @@ def _gradient_sample(dtype: DType, shape: tuple[int, ...], dy_indexed: bool, x_i
     x, x_rows, x_read = _sample_rows(dtype, shape[1], x_indexed)
     earlier = random_array(FLOAT32, len(SAMPLE_OFFSETS) - 1, *shape)
     wanted = earlier + np.stack([dy_read[a:b].T @ x_read[a:b] for a, b in pairwise(SAMPLE_OFFSETS)])
-    return Sample((dy, x, earlier, SAMPLE_OFFSETS, dy_rows, x_rows), (wanted,))
+    return Sample((dy, x, earlier, False, SAMPLE_OFFSETS, dy_rows, x_rows), (wanted,))
 
 
 def expert_dense(backend: TritonBackend, x: Array, weight: Weight, routing: Routing) -> Array:
     return _grouped(backend, x, weight, routing, routing.tokens, None, transpose=True)
 
 
+@can_overwrite
 def expert_dense_backward(
-    backend: TritonBackend, dy: Array, x: Array, weight: Weight, routing: Routing, dweight: Array | None
+    backend: TritonBackend,
+    dy: Array,
+    x: Array,
+    weight: Weight,
+    routing: Routing,
+    dweight: Array | None,
+    overwrite: bool = False,
 ) -> Array:
-    _add_gradient(backend, dy, x, dweight, routing, None, routing.tokens)
+    _add_gradient(backend, dy, x, dweight, routing, None, routing.tokens, overwrite)
     return _grouped_to_tokens(backend, dy, weight, routing, transpose=False)
 
 
@@ -138,10 +159,17 @@ def expert_combine(backend: TritonBackend, x: Array, weight: Weight, routing: Ro
     return _grouped_to_tokens(backend, x, weight, routing, transpose=True)
 
 
+@can_overwrite
 def expert_combine_backward(
-    backend: TritonBackend, dy: Array, x: Array, weight: Weight, routing: Routing, dweight: Array | None
+    backend: TritonBackend,
+    dy: Array,
+    x: Array,
+    weight: Weight,
+    routing: Routing,
+    dweight: Array | None,
+    overwrite: bool = False,
 ) -> Array:
-    _add_gradient(backend, dy, x, dweight, routing, routing.tokens, None)
+    _add_gradient(backend, dy, x, dweight, routing, routing.tokens, None, overwrite)
     return _grouped(backend, dy, weight, routing, routing.tokens, None, transpose=False)
 
 
@@ -208,6 +236,7 @@ def _add_gradient(
     routing: Routing,
     dy_rows: Array | None,
     x_rows: Array | None,
+    overwrite: bool,
 ) -> None:
     if dweight is None:
         return
@@ -218,15 +247,23 @@ def _add_gradient(
     }
     sample = partial(_gradient_sample, x.dtype, dweight.shape[1:], *form)
     add = backend.tuner.choose(
-        kernel, len(routing.tokens), candidates, sample, lambda: (dy, x, backend.zeros(dweight.shape), *indices)
+        kernel,
+        len(routing.tokens),
+        candidates,
+        sample,
+        lambda: (dy, x, backend.zeros(dweight.shape), overwrite, *indices),
     )
-    add(dy, x, dweight, *indices)
+    add(dy, x, dweight, overwrite, *indices)
 
 
-def _gradient(backend: TritonBackend, tile: Tile, dy: Array, x: Array, dweight: Array, *indices: Array | None) -> Array:
+def _gradient(
+    backend: TritonBackend, tile: Tile, dy: Array, x: Array, dweight: Array, overwrite: bool, *indices: Array | None
+) -> Array:
     n_experts, n_out, n_in = dweight.shape
     grid = cdiv(n_in, tile.n), cdiv(n_out, tile.m), n_experts
-    backend.launch(_weight_gradient, grid, dy, x, dweight, *indices, OUT=n_out, IN=n_in, **tile.options())
+    backend.launch(
+        _weight_gradient, grid, dy, x, dweight, *indices, OVERWRITE=overwrite, OUT=n_out, IN=n_in, **tile.options()
+    )
     return dweight
 
 

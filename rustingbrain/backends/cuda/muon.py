@@ -44,14 +44,15 @@ def _nesterov(
 
 
 @triton.jit
-def _normalise(x, gradients, starts, partial_sums, n_sums, SIZE: constexpr, ALIGNED: constexpr):
+def _normalise(x, gradients, starts, partial_sums, n_sums, RESET: constexpr, SIZE: constexpr, ALIGNED: constexpr):
     at, inside = block(tl.program_id(0), SIZE)
     sums = tl.arange(0, PARTIAL_SUMS)
     norm = tl.sqrt(tl.sum(load_float32(partial_sums + tl.program_id(1) * n_sums + sums, sums < n_sums)))
     gradients += _my_start(starts, ALIGNED)
     direction = load_float32(gradients + at, inside) * (1 / tl.maximum(norm, SMALLEST_NORM))
     tl.store(x + tl.program_id(1).to(tl.int64) * SIZE + at, direction, inside)
-    reset(gradients, at, inside)
+    if RESET:
+        reset(gradients, at, inside)
 
 
 @triton.jit
@@ -88,7 +89,17 @@ def muon(
     sums, x = backend.empty((count, n_sums), FLOAT32), backend.empty((count, stack.rows, stack.columns), stack.dtype)
     rule = status, 1.0 - momentum, float(momentum), flat.first
     backend.launch(_nesterov, (n_sums, count), flat.gradients, mean, stack.table, sums, *rule, n_blocks, **options)
-    backend.launch(_normalise, (n_blocks, count), x, flat.gradients, stack.table, sums, n_sums, **options)
+    backend.launch(
+        _normalise,
+        (n_blocks, count),
+        x,
+        flat.gradients,
+        stack.table,
+        sums,
+        n_sums,
+        RESET=not flat.overwritten,
+        **options,
+    )
     x = _newton_schulz(backend, x)
     step = controls, status, portable.muon_scale(stack), float(decay), flat.n_decayed
     backend.launch(_apply, (n_blocks, count), flat.values, flat.rounded, x, stack.table, *step, **options)
