@@ -15,8 +15,8 @@ import numpy as np
 
 from rustingbrain import Tokenizer
 from rustingbrain.api.corpus import Corpus
-from rustingbrain.data.encoding import pieces
 from rustingbrain.data.text import text_parts
+from rustingbrain.data.tokenizer.encoder import pieces
 
 VOCAB_SIZE, VAL_FRACTION = 32000, 0.05
 BASELINE_CHARACTERS = 10**8

@@ -5,8 +5,8 @@ import time
 import numpy as np
 
 import rustingbrain as rb
-from rustingbrain.data.examples import ExampleReader
-from rustingbrain.data.packing import PackedBatches
+from rustingbrain.data.examples.batches import PackedBatches
+from rustingbrain.data.examples.reader import ExampleReader
 from rustingbrain.formats import hub
 
 from .conversations import conversations

@@ -27,7 +27,7 @@ _HOMES = {
     "Conversation": "api.generating",
     "Network": "api.network",
     "split": "data.split",
-    "load": "api.loading",
+    "load": "loading",
     "train": "api.training",
     "finetune": "api.finetuning",
     "plan": "api.training",
@@ -40,8 +40,8 @@ __all__ = [*_MODULES, *_HOMES]
 
 # These need an extra, so a star import leaves them out.
 _HOMES |= {
-    "TableModel": "api.table",
-    "fit_table": "api.table_fit",
+    "TableModel": "tables.model",
+    "fit_table": "tables.fit",
     "NetworkClassifier": "api.estimators",
     "NetworkRegressor": "api.estimators",
 }
@@ -54,10 +54,7 @@ if TYPE_CHECKING:
     from .api.finetuning import finetune as finetune
     from .api.generating import Conversation as Conversation
     from .api.lm import TransformerLm as TransformerLm
-    from .api.loading import load as load
     from .api.network import Network as Network
-    from .api.table import TableModel as TableModel
-    from .api.table_fit import fit_table as fit_table
     from .api.training import plan as plan
     from .api.training import train as train
     from .backends import Backend as Backend
@@ -69,8 +66,11 @@ if TYPE_CHECKING:
     from .diagnostics.machine import info as info
     from .diagnostics.parity import check as check
     from .diagnostics.suite import bench as bench
+    from .loading import load as load
     from .models.config import LmConfig as LmConfig
     from .models.config import RopeScaling as RopeScaling
+    from .tables.fit import fit_table as fit_table
+    from .tables.model import TableModel as TableModel
     from .training.distributed import World as World
     from .training.optimizers import SGD as SGD
     from .training.optimizers import Adam as Adam

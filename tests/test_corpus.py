@@ -19,9 +19,11 @@ from tokenizers import normalizers, pre_tokenizers
 from rustingbrain import Tokenizer
 from rustingbrain.api import corpus as corpus_module
 from rustingbrain.api.corpus import Corpus
-from rustingbrain.data import sample, text, words
-from rustingbrain.data.documents import documents
-from rustingbrain.data.encoding import pieces
+from rustingbrain.data import text
+from rustingbrain.data.corpus import words
+from rustingbrain.data.corpus.documents import documents
+from rustingbrain.data.tokenizer import bpe_sample
+from rustingbrain.data.tokenizer.encoder import pieces
 from tests.toys import SCRIPTS
 
 END = "<|endoftext|>"
@@ -187,13 +189,13 @@ def test_val_replaces_the_fraction_and_reaches_neither_training_nor_the_tokenize
 
 
 def test_the_sample_for_bpe_is_bounded_and_spread(monkeypatch):
-    monkeypatch.setattr(sample, "MAX_CHARACTERS", 100_000)
+    monkeypatch.setattr(bpe_sample, "MAX_CHARACTERS", 100_000)
     texts = [f"word {i:4} " * 100 for i in range(1000)]
-    chosen = sample.bpe_sample(texts, 1_000_000)
-    assert chosen == sample.bpe_sample(texts, 1_000_000)
+    chosen = bpe_sample.bpe_sample(texts, 1_000_000)
+    assert chosen == bpe_sample.bpe_sample(texts, 1_000_000)
     assert np.histogram([texts.index(each) for each in chosen], 4, (0, 1000))[0] == pytest.approx([25] * 4, abs=1)
-    monkeypatch.setattr(sample, "MAX_DISTINCT_BYTES", 10_000)
-    chosen = sample.bpe_sample(["".join(random.Random(0).choices("acgt", k=100_000))], 100_000)
+    monkeypatch.setattr(bpe_sample, "MAX_DISTINCT_BYTES", 10_000)
+    chosen = bpe_sample.bpe_sample(["".join(random.Random(0).choices("acgt", k=100_000))], 100_000)
     assert sum(map(len, chosen)) < 50_000 and max(map(len, chosen)) == 256
 
 
@@ -238,7 +240,7 @@ def test_a_corpus_gets_the_ids_that_the_library_gives_the_whole_text(kind, tmp_p
     assert bool(words.exact_rules(tokenizer)) == by_word
     assert len(list(pieces([content]))) > 1
     monkeypatch.setattr(words, "_MAX_BYTES", 0)
-    monkeypatch.setattr("rustingbrain.data.token_files._BATCH_BYTES", 1)
+    monkeypatch.setattr("rustingbrain.data.corpus.token_files._BATCH_BYTES", 1)
     found = read(put(tmp_path, {"a.txt": content}), tokenizer).training
     np.testing.assert_array_equal(found, tokenizer.inner.encode(content).ids)
 
@@ -255,7 +257,7 @@ def test_text_without_line_breaks_or_spaces_is_cut_the_same_however_it_arrives(u
 
 
 def test_memory_does_not_grow_with_a_file_that_is_one_line(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("rustingbrain.data.token_files._BATCH_BYTES", 1 << 16)
+    monkeypatch.setattr("rustingbrain.data.corpus.token_files._BATCH_BYTES", 1 << 16)
     peaks = []
     for megabytes in (5, 15):
         (tmp_path / "a.txt").write_text(("a" * 499 + " ") * 2000 * megabytes)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import rustingbrain as rb
-from rustingbrain.data.examples import ExampleReader, split_examples
+from rustingbrain.data.examples.reader import ExampleReader, split_examples
 
 from .toys import DENSE, MOE
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import rustingbrain as rb
-from rustingbrain.data.packing import PackedBatches
+from rustingbrain.data.examples.batches import PackedBatches
 
 from .toys import DENSE, MOE, with_lively_weights
 from .tuning import examples, padded

@@ -16,7 +16,8 @@ import numpy as np
 import pytest
 
 import rustingbrain as rb
-from rustingbrain.formats import checkpoints, destination, metrics, tensors
+from rustingbrain.formats import checkpoints, metrics, tensors
+from rustingbrain.staging import STAGING_PREFIX
 from tests.test_fit import TanhBlock
 from tests.toys import DENSE
 
@@ -83,7 +84,7 @@ def test_twenty_kills_change_no_bit(corpus, tmp_path):
     in_a_save = 0
 
     def saving():
-        return any((out / checkpoints.FOLDER).glob(f"{destination.STAGING_PREFIX}*"))
+        return any((out / checkpoints.FOLDER).glob(f"{STAGING_PREFIX}*"))
 
     for kill, step in enumerate([0, *sorted(rng.sample(range(250), 19))]):
         with launch(corpus, "--out", out, "--resume", *flags(settings)) as process:
@@ -253,7 +254,7 @@ def test_finetune_resumes_with_any_budget(corpus, tmp_path, monkeypatch):
     tune = partial(rb.finetune, base, corpus, batch_size=64, progress=False)
     steps = tune(epochs=2).history.steps
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("rustingbrain.api.finetuning.load", lambda *_, **__: ctrl_c())
+        patch.setattr("rustingbrain.api.finetuning.open_model", lambda *_, **__: ctrl_c())
         tune(tmp_path / "run", epochs=2)
     assert tune(tmp_path / "run", resume=True).history.steps == steps
     assert tune(tmp_path / "run", resume=True, tokens=(steps + 1) * 64 * 16).history.steps == steps + 1

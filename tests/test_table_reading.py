@@ -7,12 +7,12 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from rustingbrain.data.tables.categories import group
-from rustingbrain.data.tables.dates import holds_dates, read_dates
-from rustingbrain.data.tables.files import open_table
-from rustingbrain.data.tables.numbers import holds_numbers, read_numbers
-from rustingbrain.data.tables.table import ReadOptions
-from rustingbrain.data.tables.writing import csv_chunks
+from rustingbrain.tables.categories import group
+from rustingbrain.tables.dates import holds_dates, read_dates
+from rustingbrain.tables.numbers import holds_numbers, read_numbers
+from rustingbrain.tables.reading import open_table
+from rustingbrain.tables.table import ReadOptions
+from rustingbrain.tables.writing import csv_chunks
 
 HEADER = "city,size,price"
 ROWS = ["Oslo,1.5,10", "Rome,2.5,20", "Lima,,35", "Oslo,4,40", "Rome,5,50", "Lima,6.25,60"]

@@ -8,9 +8,9 @@ import pandas as pd
 import pytest
 
 import rustingbrain as rb
-from rustingbrain.api import table_fit
-from rustingbrain.data.tables.roles import CATEGORY_INPUTS
 from rustingbrain.models.network import TINY_PARAMETERS
+from rustingbrain.tables import fit as table_fit
+from rustingbrain.tables.roles import CATEGORY_INPUTS
 from tests import test_cli
 
 

@@ -14,7 +14,7 @@ import pytest
 from rustingbrain import Tokenizer
 from rustingbrain.api import corpus as corpus_module
 from rustingbrain.api.corpus import Corpus
-from rustingbrain.data import sources, token_files
+from rustingbrain.data.corpus import sources, token_files
 
 STOPS_HALFWAY = """
 import sys
@@ -165,7 +165,7 @@ def test_a_full_disk_is_explained_and_leaves_nothing(corpus, cache, monkeypatch)
 def test_a_cache_that_cannot_be_written_is_still_read_and_has_a_stand_in(corpus, story, cache, writes, monkeypatch):
     read(corpus)
     with monkeypatch.context() as patch:
-        patch.setattr("rustingbrain.data.cache._writable", lambda entry: False)
+        patch.setattr("rustingbrain.data.corpus.cache._writable", lambda entry: False)
         assert (text_of(read(corpus)), len(writes)) == (story, 1)
     monkeypatch.setenv("RUSTINGBRAIN_TOKEN_CACHE", str(corpus / "below a file"))
     with pytest.warns(UserWarning, match="cannot be written"):

@@ -5,7 +5,7 @@ import json
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
-from rustingbrain.formats.splitting import PATTERNS
+from rustingbrain.formats.pre_tokenizers import PATTERNS
 
 TEXT = "The cat sat on a mat in 2024, and then the 12345 cats didn't sit there.\n" * 3 + "user assistant system\n\n" * 3
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<s>", "</s>"]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rustingbrain.data.examples import Example
+from rustingbrain.data.examples.reader import Example
 
 from .toys import DENSE
 

@@ -14,12 +14,12 @@ import numpy as np
 import tokenizers
 
 from ..checks import number, whole_number
-from ..data import cache, sources, token_files
-from ..data.documents import check_text_field, documents_in
-from ..data.holdout import HoldOut, Part
-from ..data.sample import bpe_sample
+from ..data.corpus import cache, sources, token_files
+from ..data.corpus.documents import check_text_field, documents_in
+from ..data.corpus.holdout import HoldOut, Part
 from ..data.text import Paths, StrPath, as_paths
 from ..data.tokenizer import SPLIT, Tokenizer
+from ..data.tokenizer.bpe_sample import bpe_sample
 from .progress import progress_bar, say
 
 LARGE = 1 << 23

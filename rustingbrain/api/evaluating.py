@@ -8,7 +8,7 @@ import numpy as np
 
 from ..backends.operands import IGNORED
 from ..data.batches import windows
-from ..data.documents import documents
+from ..data.corpus.documents import documents
 from ..data.text import Paths
 from ..training.evaluation import BATCH_ROWS, total_loss
 from .text_model import TextModel

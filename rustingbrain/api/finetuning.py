@@ -16,7 +16,7 @@ from ..training.step_loop import History
 from . import schema
 from .adapters import RANK
 from .lm import TransformerLm
-from .loading import load
+from .loading import find_model, open_model
 from .run import Run, Settings, open_run, overridden
 from .running import run_training
 from .tuning_data import tuning_data
@@ -116,7 +116,7 @@ def _opened(run: Run) -> TransformerLm:
         raise ValueError(f"{run.out} holds the model to start from. Choose another --out.")
     backend, threads = run.world.placement(where.backend, where.threads)
     path = run.checkpoint if run.checkpoint and not chosen["lora"] else chosen["model"]
-    lm = load(path, backend, where.precision, seed=where.seed, threads=threads)
+    lm = open_model(find_model(path), backend, where.precision, seed=where.seed, threads=threads)
     if not isinstance(lm, TransformerLm):
         raise ValueError(f"{path} holds a {type(lm).__name__}, and only a language model can be fine-tuned.")
     if lm.source and (checkpoints.unfinished(Path(lm.source)) or Path(lm.source, checkpoints.PROGRESS).exists()):
@@ -132,7 +132,7 @@ def _prepare(lm: TransformerLm, run: Run, opened_here: bool) -> None:
             lm.merge_adapter()
         lm.source = None
         if run.checkpoint and not opened_here:
-            lm.load_state_dict(load(run.checkpoint, "numpy", "float32", block=lm.block).state_dict())
+            lm.load_state_dict(open_model(find_model(run.checkpoint), "numpy", "float32", block=lm.block).state_dict())
         return
     if not lm.adapter_config:
         lm.add_adapter(chosen["rank"], chosen.get("alpha"), chosen.get("targets"))

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..backends.operands import Sampling
 from ..checks import whole_number
-from ..data.chat import Messages
+from ..data.tokenizer.chat import Messages
 from ..inference.generation import Continuation, generate
 from ..inference.text import TextStream
 from .text_model import TextModel

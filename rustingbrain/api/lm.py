@@ -69,9 +69,9 @@ class TransformerLm(Adapting, Evaluating, Generating):
             )
             tokenizer = self.tokenizer or tokenizer or run.given.get("tokenizer", usual)
             if run.checkpoint:
-                from .loading import load
+                from .loading import find_model, open_model
 
-                stored = load(run.checkpoint, "numpy", "float32", block=self.block)
+                stored = open_model(find_model(run.checkpoint), "numpy", "float32", block=self.block)
                 tokenizer = stored.tokenizer
             corpus = read_corpus(run, tokenizer, self.config.vocab_size, progress)
             if run.checkpoint:

@@ -1,4 +1,4 @@
-"""Opens any saved model."""
+"""Opens a saved language model or Network."""
 
 import warnings
 from typing import Any
@@ -11,38 +11,32 @@ from ..training.epoch_loop import EpochHistory
 from .network import Network
 
 
-def load(
-    path: StrPath,
+def open_model(
+    source: hub.Source,
     backend: str | Backend = "auto",
     precision: str = "auto",
     *,
     quantize: str | None = None,
-    revision: str | None = None,
     seed: int = 0,
     block: BlockType = Block,
     threads: int | None = None,
 ) -> Any:
-    """The TransformerLm, Network or TableModel that was saved in a folder, or the language model of a Hub name.
-
-    An adapter's folder gives its base model with the adapter on it, and an unfinished run its latest checkpoint.
-    `quantize="int8"` holds a language model's matrices in 8 bits, for inference only. `revision` is a branch, tag or
-    commit on the Hub. A language model that was built with its own `block` needs that again, since no code is stored.
-    """
+    """The TransformerLm or Network of a source. The arguments are those of `rb.load`."""
     options: dict[str, Any] = dict(backend=backend, precision=precision, seed=seed, threads=threads)
-    source = _find(path, revision)
     if not (source.folder / folder.ADAPTER_CONFIG).is_file():
         return _model(source, block, quantize, options)
     from .adapters import load_adapted
 
     source.fetch([folder.ADAPTER_WEIGHTS])
     if not (source.folder / folder.CONFIG).is_file():
-        return load_adapted(source.folder, lambda *base: _model(_find(*base), block, quantize, options))
+        return load_adapted(source.folder, lambda *base: _model(find_model(*base), block, quantize, options))
     model = _model(source, block, quantize, options)
     model.load_adapter(source.folder)
     return model
 
 
-def _find(path: StrPath, revision: str | None) -> hub.Source:
+def find_model(path: StrPath, revision: str | None = None) -> hub.Source:
+    """A folder or a Hub repository. For a run that has not finished, its latest checkpoint."""
     source = hub.find(path, revision)
     if checkpoint := checkpoints.unfinished(source.folder):
         warnings.warn(f"The run in {path} has not finished; opening its checkpoint {checkpoint.name}.", stacklevel=3)
@@ -66,12 +60,7 @@ def _model(source: hub.Source, block: BlockType, quantize: str | None, options: 
     with folder.open_weights(path) as read:
         model = Network(**arguments, **options, weights=read)
     model.history = EpochHistory(**curves) if curves else None
-    if section.get("table") is None:
-        return model
-    from .table import TableModel
-
-    with folder.blaming_config(path):
-        return TableModel.from_section(model, section["table"])
+    return model
 
 
 def _language_model(source: hub.Source, fields: dict[str, Any], block: BlockType, options: dict[str, Any]) -> Any:

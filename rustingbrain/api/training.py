@@ -18,7 +18,7 @@ from . import schema
 from .corpus import Corpus
 from .fitting import fit_corpus, read_corpus
 from .lm import TransformerLm
-from .loading import load
+from .loading import find_model, open_model
 from .run import Settings, open_run, overridden
 
 DEMO_MINUTES = 1.0
@@ -67,7 +67,7 @@ def train(
         device, reason = choose_backend(*run.world.placement(where.backend, where.threads))
         dtype = choose_dtype(device, where.precision)
         if run.checkpoint:
-            lm = load(run.checkpoint, device, where.precision, seed=where.seed)
+            lm = open_model(find_model(run.checkpoint), device, where.precision, seed=where.seed)
             corpus = read_corpus(run, lm.tokenizer, shape.vocab_size, progress)
         else:
             plan_memory(Layers(replace(shape, vocab_size=min(shape.vocab_size, 256))), device, dtype, how, run.world)

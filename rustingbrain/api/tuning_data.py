@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from ..backends.operands import IGNORED
-from ..data.examples import Example, ExampleReader, Examples, Record, records_in, split_examples
-from ..data.packing import PackedBatches
-from ..data.sources import find_files, format_of, suffix
+from ..data.corpus.sources import find_files, format_of, suffix
+from ..data.examples.batches import PackedBatches
+from ..data.examples.reader import Example, ExampleReader, Examples, Record, records_in, split_examples
 from ..data.text import json_lines
 from ..data.tokenizer import Tokenizer
 from ..models.config import LmConfig

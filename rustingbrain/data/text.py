@@ -96,6 +96,13 @@ def all_empty(files: list[Path]) -> ValueError:
     return ValueError(f"{files[0]} is empty." if len(files) == 1 else f"All {len(files)} files are empty.")
 
 
+def read_json(file: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(file.read_bytes()))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise ValueError(f"{file} is truncated or damaged: {error}") from None
+
+
 def json_lines(file: Path, encoding: str = "utf-8") -> Iterator[tuple[int, Any]]:
     """The value on each line that is not blank, with the line's number."""
     with _opened(file, encoding) as stream:

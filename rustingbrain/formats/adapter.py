@@ -15,9 +15,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..checks import number, whole_number
-from ..data.settings import read_json
+from ..data.text import read_json
 from ..models.transformer import Block, Transformer
 from ..nn import Dense
+from ..staging import staged
 from . import destination, huggingface, tensors
 from .folder import ADAPTER_CONFIG as CONFIG
 from .folder import ADAPTER_WEIGHTS as WEIGHTS
@@ -142,7 +143,7 @@ def save(
     }
     metadata = {VERSION_KEY: str(FORMAT_VERSION), BASE_KEY: base_digest(model)}
     # A model's files go too: left beside an adapter, they would be opened in its place.
-    with destination.staged(folder, list(dict.fromkeys([WEIGHTS, CONFIG, *FILES]))) as staging:
+    with staged(folder, list(dict.fromkeys([WEIGHTS, CONFIG, *FILES]))) as staging:
         (staging / CONFIG).write_text(json.dumps(fields, indent=2) + "\n", "utf-8")
         try:
             tensors.write(staging / WEIGHTS, tensors.layout_of(arrays), arrays.values(), metadata)

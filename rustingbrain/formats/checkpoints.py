@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ..staging import STAGING_PREFIX, staged
 from . import destination, tensors
 
 FORMAT_VERSION = 1
@@ -45,7 +46,7 @@ def write(
     layout: tensors.Layout,
     state: Iterable[np.ndarray],
 ) -> None:
-    with destination.staged(run / FOLDER / f"step-{step:07d}", ()) as staging:
+    with staged(run / FOLDER / f"step-{step:07d}", ()) as staging:
         save_model(staging)
         tensors.write(staging / STATE, layout, state)
         (staging / HISTORY).write_text(json.dumps(history), "utf-8")
@@ -85,4 +86,4 @@ def prune(run: Path, keep: int) -> None:
 
 def remove(folder: Path) -> None:
     """It loses its name first, so that a kill cannot leave half a checkpoint."""
-    shutil.rmtree(folder.rename(folder.with_name(destination.STAGING_PREFIX + secrets.token_hex(4))), True)
+    shutil.rmtree(folder.rename(folder.with_name(STAGING_PREFIX + secrets.token_hex(4))), True)

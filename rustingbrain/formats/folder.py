@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from ..data.settings import read_json
+from ..data.text import read_json
+from ..staging import staged
 from . import destination, tensors
 from .checkpoints import UNFINISHED
 
@@ -78,7 +79,7 @@ def write(
     """`layout` and `arrays` are as for `tensors.write`."""
     check_destination(folder, overwrite)
     fields = fields | {SECTION: {"format_version": FORMAT_VERSION} | section}
-    with destination.staged(folder, FILES) as staging:
+    with staged(folder, FILES) as staging:
         (staging / CONFIG).write_text(json.dumps(fields, indent=2, default=np.generic.item) + "\n", "utf-8")
         try:
             tensors.write(staging / WEIGHTS, layout, arrays)

@@ -14,6 +14,7 @@ from ..extras import install_line
 from ..models.config import LmConfig
 from ..models.transformer import Block, Transformer, rope_inv_freq
 from ..nn import lora
+from ..staging import staged
 from . import destination, gguf_vocabulary
 
 try:
@@ -89,7 +90,7 @@ def write(
         stored = _stored_type(name, tensor.shape, kind)
         n_bytes = math.prod(gguf.quant_shape_to_byte_shape(tensor.shape, stored))
         writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), n_bytes, stored)
-    with destination.staged(path.parent, [path.name]) as staging:
+    with staged(path.parent, [path.name]) as staging:
         try:
             writer.write_header_to_file(staging / path.name)
             writer.write_kv_data_to_file()

@@ -6,9 +6,9 @@ import warnings
 from enum import IntEnum
 from typing import Any, NoReturn
 
-from ..data.chat import END_OF_TRANSMISSION
 from ..data.tokenizer import Tokenizer
-from . import splitting
+from ..data.tokenizer.chat import END_OF_TRANSMISSION
+from . import pre_tokenizers
 
 _SPACE = "\u2581"
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
@@ -67,7 +67,7 @@ def add(writer: Any, tokenizer: Tokenizer, vocab_size: int) -> None:
     if model["byte_fallback"]:
         _add_sentencepiece(writer, spec, tokens, kinds)
     else:
-        _add_byte_level(writer, model, splitting.name(tokenizer))
+        _add_byte_level(writer, model, pre_tokenizers.name(tokenizer))
     writer.add_token_list(tokens)
     writer.add_token_types([int(kind) for kind in kinds])
     _add_special_tokens(writer, tokenizer)
@@ -93,7 +93,7 @@ def _add_byte_level(writer: Any, model: dict[str, Any], split: str | None) -> No
 
 def _add_sentencepiece(writer: Any, spec: dict[str, Any], tokens: list[str], kinds: list[Kind]) -> None:
     """llama.cpp joins any two neighbours that make a token, highest score first. Scores follow from the merges."""
-    model, steps = spec["model"], splitting.steps(spec["normalizer"]) + splitting.steps(spec["pre_tokenizer"])
+    model, steps = spec["model"], pre_tokenizers.steps(spec["normalizer"]) + pre_tokenizers.steps(spec["pre_tokenizer"])
     spaces = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
     metaspace = {"type": "Metaspace", "replacement": _SPACE, "split": False}
     prefixed = [[{"type": "Prepend", "prepend": _SPACE}, spaces]]

@@ -9,10 +9,11 @@ from dataclasses import asdict, is_dataclass
 from pathlib import Path
 from typing import Any
 
+from ..staging import STAGING_PREFIX, staged
 from . import checkpoints, destination, folder, metrics
 
 RECORD = "run.json"
-LOCK = f"{destination.STAGING_PREFIX}lock"
+LOCK = f"{STAGING_PREFIX}lock"
 
 
 @contextmanager
@@ -93,7 +94,7 @@ def read_record(run: Path) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def write_record(run: Path, given: dict[str, Any], settings: dict[str, Any]) -> None:
-    with destination.staged(run, (checkpoints.UNFINISHED, RECORD)) as staging:
+    with staged(run, (checkpoints.UNFINISHED, RECORD)) as staging:
         checkpoints.write_json(staging / RECORD, plain({"given": given, "settings": settings}))
         (staging / checkpoints.UNFINISHED).write_text("This run has not ended. Its latest checkpoint stands for it.\n")
 
@@ -110,6 +111,6 @@ def begin(run: Path, given: dict[str, Any], settings: dict[str, Any], afresh: bo
             checkpoints.remove(checkpoint)
         shutil.rmtree(run / metrics.EVENTS, ignore_errors=True)
     for place in (run, run / checkpoints.FOLDER):
-        for leftover in place.glob(f"{destination.STAGING_PREFIX}*/"):
+        for leftover in place.glob(f"{STAGING_PREFIX}*/"):
             shutil.rmtree(leftover, ignore_errors=True)
     write_record(run, given, settings)

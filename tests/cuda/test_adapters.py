@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import rustingbrain as rb
-from rustingbrain.data.packing import PackedBatches
+from rustingbrain.data.examples.batches import PackedBatches
 from tests.toys import DENSE, MOE
 from tests.tuning import examples, with_lively_adapter
 

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import rustingbrain as rb
-from rustingbrain.data.packing import PackedBatches
+from rustingbrain.data.examples.batches import PackedBatches
 from tests.toys import OPTIONS, batch, with_lively_weights
 from tests.tuning import examples, padded, with_lively_adapter
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import pandas as pd
 
 import rustingbrain as rb
-from rustingbrain.data import token_files
-from rustingbrain.data.holdout import Part
+from rustingbrain.data.corpus import token_files
+from rustingbrain.data.corpus.holdout import Part
 from tests.toys import with_lively_weights
 
 TEXT = "".join(f"{n} cats sat on {n * 7 % 10} mats.\n" for n in range(60))

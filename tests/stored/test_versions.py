@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import rustingbrain as rb
-from rustingbrain.data import token_files
+from rustingbrain.data.corpus import token_files
 
 from .make import EXACT, IDS, ROWS, TABLE, TEXT
 

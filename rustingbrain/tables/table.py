@@ -14,7 +14,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ...checks import one_of
+from ..checks import one_of
 
 DATE_ORDERS = ("dmy", "mdy", "ymd")
 SAMPLE_ROWS = 200

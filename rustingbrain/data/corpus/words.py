@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from .encoding import Encoder, Piece
+from ..tokenizer.encoder import Encoder, Piece
 
 _ANY, _LETTERS = bytes(range(256)), string.ascii_letters.encode()
 _CLOSERS, _OPENERS = '!"()*,-./:;=?[\\]{}', '"([{\\'

@@ -19,8 +19,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from ..text import read_texts
-from .layout import HEAD_ROWS, filled, find_header, tidy
+from ..data.text import read_texts
+from .cleanup import HEAD_ROWS, filled, find_header, tidy
 from .table import ReadOptions, Table, listed, name_key, quoted
 
 SEPARATORS = "\t;,|"

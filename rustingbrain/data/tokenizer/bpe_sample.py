@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from .encoding import cut_at_words
+from .encoder import cut_at_words
 
 MAX_CHARACTERS = 1 << 25
 MAX_DISTINCT_BYTES = 1 << 22

@@ -11,16 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from ..data.tables import columns, pd
-from ..data.tables.columns import Category, Column, Number
-from ..data.tables.files import open_table
-from ..data.tables.numbers import is_empty, read_numbers
-from ..data.tables.table import ReadOptions, Table, listed, quoted
-from ..data.tables.writing import csv_chunks
+from ..api.network import Network
 from ..data.text import StrPath
 from ..formats import network as network_format
 from ..training import metrics
-from .network import Network
+from . import columns, pd
+from .columns import Category, Column, Number
+from .numbers import is_empty, read_numbers
+from .reading import open_table
+from .table import ReadOptions, Table, listed, quoted
+from .writing import csv_chunks
 
 CHUNK_ROWS = 1 << 14
 DIGITS = 6

@@ -8,22 +8,22 @@ from typing import Any
 
 import numpy as np
 
+from ..api.network import Network
 from ..backends import Backend
 from ..checks import number, one_of, whole_number
 from ..data.split import Split, split
-from ..data.tables import columns, pd
-from ..data.tables.columns import Category, Column, Number
-from ..data.tables.files import open_table
-from ..data.tables.numbers import Numbers
-from ..data.tables.roles import TASKS, Target, choose_inputs, read_target
-from ..data.tables.table import ReadOptions, quoted
 from ..data.text import StrPath
 from ..formats import folder
 from ..models.network import TINY_PARAMETERS
 from ..training.epoch_loop import EpochHistory
 from ..training.optimizers import AdamW
-from .network import Network
-from .table import TableModel
+from . import columns, pd
+from .columns import Category, Column, Number
+from .model import TableModel
+from .numbers import Numbers
+from .reading import open_table
+from .roles import TASKS, Target, choose_inputs, read_target
+from .table import ReadOptions, quoted
 
 VALIDATION_SHARE, MIN_VALIDATION_ROWS = 0.15, 8
 """Of the rows that are not held out. Fewer than that say nothing about when to stop."""

@@ -7,9 +7,9 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from ..extras import install_line
+from ...extras import install_line
+from ..text import PART, Paths, all_empty, json_lines, text_parts
 from .sources import find_files, format_of
-from .text import PART, Paths, all_empty, json_lines, text_parts
 
 TEXT_FIELD = "text"
 _ROWS_AT_ONCE = 64

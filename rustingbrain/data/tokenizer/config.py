@@ -6,16 +6,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from ..text import read_json
+
 _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _NOT_CARRIED_OVER = ("auto_map", "backend", "name_or_path", "is_local", "tokenizer_file", "_from_model_config")
 _ID_FIELDS = ("bos_token_id", "eos_token_id", "pad_token_id")
-
-
-def read_json(file: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(file.read_bytes()))
-    except (ValueError, TypeError, RecursionError) as error:
-        raise ValueError(f"{file} is truncated or damaged: {error}") from None
 
 
 def _optional(file: Path) -> dict[str, Any]:

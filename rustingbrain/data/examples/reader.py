@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..backends.operands import IGNORED
-from .text import json_lines
-from .tokenizer import Tokenizer
+from ...backends.operands import IGNORED
+from ..text import json_lines
+from ..tokenizer import Tokenizer
 
 Record = tuple[str, Any]
 """Where it stands, for messages, and its value."""

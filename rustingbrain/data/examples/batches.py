@@ -11,9 +11,9 @@ from itertools import islice
 
 import numpy as np
 
-from ..backends.operands import IGNORED
-from ..models.packed import Packed
-from .examples import Example
+from ...backends.operands import IGNORED
+from ...models.packed import Packed
+from .reader import Example
 
 ROW_TOKENS = 1024
 """A step of more tokens than this has several sequences, so that it can be cut into micro-batches."""

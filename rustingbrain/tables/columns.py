@@ -6,7 +6,7 @@ from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
-from ...checks import number
+from ..checks import number
 from .categories import EMPTY, Groups, key
 from .dates import read_dates
 from .numbers import Numbers, check_unit, read_numbers

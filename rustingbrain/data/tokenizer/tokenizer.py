@@ -10,11 +10,11 @@ import numpy as np
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
-from ..checks import whole_number
+from ...checks import whole_number
+from ..text import StrPath
 from . import chat
-from .encoding import Encoder, cut_at_words
-from .settings import TokenizerSettings
-from .text import StrPath
+from .config import TokenizerSettings
+from .encoder import Encoder, cut_at_words
 
 KINDS = ("bpe", "byte", "char")
 END_OF_TEXT = "<|endoftext|>"

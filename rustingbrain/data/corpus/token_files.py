@@ -14,10 +14,10 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from .encoding import Piece, pieces
+from ..tokenizer import Tokenizer
+from ..tokenizer.encoder import Piece, pieces
 from .holdout import Part
 from .sources import digest_of
-from .tokenizer import Tokenizer
 from .words import PieceEncoder
 
 FORMAT_VERSION = 1

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .text import PART
+from ..text import PART
 
 MANY = 100
 """From this many documents on, whole ones are held out."""

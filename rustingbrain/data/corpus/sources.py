@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from .text import COMPRESSED, DAMAGED, Paths, as_paths, check_encoding, json_lines, open_bytes
+from ..text import COMPRESSED, DAMAGED, Paths, as_paths, check_encoding, json_lines, open_bytes
 
 RECORDS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".parquet": "parquet", ".pq": "parquet"}
 _SURELY_TEXT = {".txt", ".text", ".md", ".rst"}

@@ -18,7 +18,7 @@ from typing import TypeVar
 
 from filelock import FileLock, Timeout
 
-from ..formats.destination import staged
+from ...staging import staged
 
 FOLDER_VARIABLE, LIMIT_VARIABLE = "RUSTINGBRAIN_TOKEN_CACHE", "RUSTINGBRAIN_TOKEN_CACHE_GB"
 DISK_SHARE, MAX_IDLE_DAYS = 0.1, 30

@@ -1,0 +1,1 @@
+"""From files of text to cached streams of tokens, for pretraining."""

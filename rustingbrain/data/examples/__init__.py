@@ -1,0 +1,1 @@
+"""From conversations and prompt-completion pairs to packed batches, for fine-tuning."""
