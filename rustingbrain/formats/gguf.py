@@ -16,6 +16,7 @@ from ..models.transformer import Block, Transformer, rope_inv_freq
 from ..nn import lora
 from ..staging import staged
 from . import destination, gguf_vocabulary
+from .families import FAMILIES, Gguf, has_llama3_rope
 
 try:
     import gguf
@@ -24,7 +25,7 @@ except ImportError:
 
 TYPES = ("q8_0", "f16")
 BLOCK = 32
-"""Q8_0 has a scale for every so many numbers of a row."""
+"""The block size of Q8_0: the numbers of a row that share one scale."""
 WRITER = "rustingbrain"
 
 _OUTER_NAMES = {"embedding.weight": "token_embd", "norm.weight": "output_norm", "head.weight": "output"}
@@ -70,7 +71,7 @@ def write(
         config = replace(config, max_seq_len=whole_number("context_length", context_length, most=config.max_seq_len))
     architecture = _architecture(config)
     check_destination(path, overwrite)
-    writer = gguf.GGUFWriter(None, architecture)
+    writer = gguf.GGUFWriter(None, architecture.name)
     writer.add_quantized_by(WRITER)
     writer.add_name(path.stem)
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind.upper()}"])
@@ -79,7 +80,7 @@ def write(
     gguf_vocabulary.add(writer, tokenizer, config.vocab_size)
 
     def tensors(weights: Iterator[tuple[str, np.ndarray]]) -> Iterator[tuple[str, np.ndarray]]:
-        if config.rope_scaling and config.rope_scaling.original_seq_len:
+        if has_llama3_rope(config):
             yield "rope_freqs.weight", rope_inv_freq(replace(config, rope_scaling=None)) / rope_inv_freq(config)
         for name, weight in weights:
             yield from _pieces(name, weight, config)
@@ -96,7 +97,7 @@ def write(
             writer.write_kv_data_to_file()
             writer.write_ti_data_to_file()
             for name, tensor in tensors(lora.merged_weights(model)):
-                if architecture == "llama" and name.split(".")[-2] in ("attn_q", "attn_k"):
+                if architecture.interleaved_rope and name.split(".")[-2] in ("attn_q", "attn_k"):
                     tensor = _interleaved(tensor, config.heads.head_dim)
                 writer.write_tensor_data(_encoded(name, tensor, kind))
         finally:
@@ -107,9 +108,8 @@ def _refuse(what: str, reason: str) -> NoReturn:
     raise ValueError(f"llama.cpp cannot run a model with {what}: {reason}.")
 
 
-def _architecture(config: LmConfig) -> str:
-    """llama.cpp runs Mistral and Mixtral as llama."""
-    window, by_frequency = config.sliding_window, bool(config.rope_scaling and config.rope_scaling.original_seq_len)
+def _architecture(config: LmConfig) -> Gguf:
+    window = config.sliding_window
     if window and window < config.max_seq_len:
         _refuse(
             f"sliding_window={window}",
@@ -120,15 +120,23 @@ def _architecture(config: LmConfig) -> str:
         _refuse(f"moe_layers={config.moe_layers}", "it has experts in every layer or in none")
     if config.n_experts and not config.renormalises:
         _refuse("renormalise_gates=False, the default for experts_per_token=1", "it always renormalises")
-    if config.qk_norm:
-        if config.qkv_bias or by_frequency:
-            _refuse(
-                f"qk_norm and {'qkv_bias' if config.qkv_bias else 'a Llama 3 rope_scaling'}", "Qwen3 has only the first"
-            )
-        return "qwen3moe" if config.n_experts else "qwen3"
-    # Its llama takes biases too, and is not tied to heads that fill the width.
-    plain = not (config.n_experts or by_frequency) and config.heads.q_width == config.d_model
-    return "qwen2" if config.qkv_bias and plain else "llama"
+    families = [
+        family
+        for family in FAMILIES.values()
+        if family.qk_norm == bool(config.qk_norm)
+        and bool(family.experts) == bool(config.n_experts)
+        and family.gguf.can_run(config)
+    ]
+    if not families:
+        features = {
+            "qk_norm": config.qk_norm,
+            "qkv_bias": config.qkv_bias,
+            "a Llama 3 rope_scaling": has_llama3_rope(config),
+        }
+        _refuse(" and ".join(name for name, used in features.items() if used), "no architecture has them together")
+    # llama.cpp's llama takes biases too, so it stands in where the model's own family cannot.
+    own = [family for family in families if family.qkv_bias == bool(config.qkv_bias)]
+    return (own or families)[0].gguf
 
 
 def _add_config(writer: "gguf.GGUFWriter", config: LmConfig) -> None:
@@ -145,7 +153,7 @@ def _add_config(writer: "gguf.GGUFWriter", config: LmConfig) -> None:
     writer.add_layer_norm_rms_eps(config.norm_eps)
     writer.add_rope_dimension_count(heads.head_dim)
     writer.add_rope_freq_base(config.rope_base)
-    if config.rope_scaling and not config.rope_scaling.original_seq_len:
+    if config.rope_scaling and not has_llama3_rope(config):
         writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
         writer.add_rope_scaling_factor(config.rope_scaling.factor)
     if config.n_experts:

@@ -1,43 +1,36 @@
-"""A config and its weights in the words of the Hugging Face family that computes exactly the same, if one does."""
+"""Translates a config into the fields of a Hugging Face config.json, and our parameters into its tensor names."""
 
 from typing import Any
 
+from ..data.tokenizer import Tokenizer
 from ..models.config import LmConfig
+from . import pre_tokenizers
+from .families import FAMILIES, Family
 
 OWN_TYPE = "rustingbrain"
-ARCHITECTURES = {
-    "llama": "LlamaForCausalLM",
-    "mistral": "MistralForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-    "mixtral": "MixtralForCausalLM",
-    "qwen3_moe": "Qwen3MoeForCausalLM",
-}
+"""The model_type of a model that no family can express."""
 
 Piece = tuple[str, int | None]
 """A stored tensor's name, and its number of rows if it is one of several that we keep fused."""
 
 
-def family(config: LmConfig, qwen2_tokenizer: bool = True) -> str:
-    """`qwen2_tokenizer` is false for a model whose tokenizer splits text in another way than Qwen2's."""
-    moe = [config.has_experts(layer) for layer in range(config.n_layers)]
-    if config.qkv_bias:
-        # transformers puts Qwen2's own text pipeline in place of any tokenizer that it finds in a Qwen2 folder.
-        return OWN_TYPE if any(moe) or config.qk_norm or not qwen2_tokenizer else "qwen2"
-    if config.qk_norm:
-        return "qwen3_moe" if any(moe) else "qwen3"
-    if any(moe):
-        return "mixtral" if all(moe) and config.renormalises else OWN_TYPE
-    # Llama's config insists that the heads divide the width, even with head_dim given.
-    return "mistral" if config.sliding_window or config.d_model % config.n_heads else "llama"
+def model_type_of(config: LmConfig, tokenizer: Tokenizer | None) -> str:
+    """That of the first family in which transformers would compute the same logits from the same text."""
+    for family in FAMILIES.values():
+        if not family.can_express(config):
+            continue
+        if family.pre_tokenizer is None or tokenizer is None or pre_tokenizers.name(tokenizer) == family.pre_tokenizer:
+            return family.model_type
+    return OWN_TYPE
 
 
 def config_fields(config: LmConfig, model_type: str) -> dict[str, Any]:
     if model_type == OWN_TYPE:
         return {"model_type": model_type}
+    family = FAMILIES[model_type]
     fields: dict[str, Any] = {
         "model_type": model_type,
-        "architectures": [ARCHITECTURES[model_type]],
+        "architectures": [family.architecture],
         "vocab_size": config.vocab_size,
         "hidden_size": config.d_model,
         "num_hidden_layers": config.n_layers,
@@ -52,21 +45,19 @@ def config_fields(config: LmConfig, model_type: str) -> dict[str, Any]:
         "rope_theta": config.rope_base,
         "rope_scaling": _rope_scaling(config),
     }
-    if model_type != "llama":
+    if "sliding_window" in family.window_fields:
         fields["sliding_window"] = config.sliding_window
-    if model_type.startswith("qwen"):
+    if "use_sliding_window" in family.window_fields:
         fields |= {"use_sliding_window": config.sliding_window is not None, "max_window_layers": 0}
-    if model_type in ("mixtral", "qwen3_moe"):
-        fields |= {"num_experts_per_tok": config.experts_per_token, "router_aux_loss_coef": config.balance_loss}
-    if model_type == "mixtral":
-        fields |= {"num_local_experts": config.n_experts, "intermediate_size": config.expert_hidden}
-    if model_type == "qwen3_moe":
-        fields |= {
-            "num_experts": config.n_experts,
-            "moe_intermediate_size": config.expert_hidden,
-            "norm_topk_prob": config.renormalises,
-            "mlp_only_layers": [layer for layer in range(config.n_layers) if not config.has_experts(layer)],
-        }
+    if experts := family.experts:
+        fields["num_experts_per_tok"] = config.experts_per_token
+        fields["router_aux_loss_coef"] = config.balance_loss
+        fields[experts.count_field] = config.n_experts
+        fields[experts.width_field] = config.expert_hidden
+        if experts.norm_topk_prob:
+            fields["norm_topk_prob"] = config.renormalises
+        if experts.dense_layers:
+            fields["mlp_only_layers"] = [layer for layer in range(config.n_layers) if not config.has_experts(layer)]
     return fields
 
 
@@ -101,16 +92,17 @@ _LAYER_NAMES = {
 
 
 def stored_pieces(name: str, config: LmConfig, model_type: str) -> list[Piece]:
-    """The tensors that hold one of our parameters. Their rows, end to end, are its rows, expert after expert."""
+    """The stored tensors that give one of our parameters when their rows are concatenated, expert after expert."""
     if model_type == OWN_TYPE:
         return [(name, None)]
     if name in _OUTER_NAMES:
         return [(_OUTER_NAMES[name], None)]
     _, layer, rest = name.split(".", 2)
-    return [(f"model.layers.{layer}.{piece}", rows) for piece, rows in _layer_pieces(rest, config, model_type)]
+    pieces = _layer_pieces(rest, config, FAMILIES[model_type])
+    return [(f"model.layers.{layer}.{piece}", rows) for piece, rows in pieces]
 
 
-def _layer_pieces(name: str, config: LmConfig, model_type: str) -> list[Piece]:
+def _layer_pieces(name: str, config: LmConfig, family: Family) -> list[Piece]:
     if name in _LAYER_NAMES:
         return [(_LAYER_NAMES[name], None)]
     if name.startswith("attention.qkv."):
@@ -119,14 +111,15 @@ def _layer_pieces(name: str, config: LmConfig, model_type: str) -> list[Piece]:
         return [(f"self_attn.{part}_proj.{kind}", rows) for part, rows in widths.items()]
     if name == "ffn.gate_up.weight":
         return [(f"mlp.{part}_proj.weight", config.hidden) for part in ("gate", "up")]
-    mixtral = model_type == "mixtral"
-    block, gate, up, down = (
-        ("block_sparse_moe", "w1", "w3", "w2") if mixtral else ("mlp", "gate_proj", "up_proj", "down_proj")
-    )
+    experts = family.experts
+    assert experts, f"{family.model_type} has no tensor for {name}"
     if name == "ffn.router":
-        return [(f"{block}.gate.weight", None)]
-    parts, rows = {"ffn.gate_up": ((gate, up), config.expert_hidden), "ffn.down": ((down,), config.d_model)}[name]
-    return [(f"{block}.experts.{expert}.{part}.weight", rows) for expert in range(config.n_experts) for part in parts]
+        return [(f"{experts.module}.gate.weight", None)]
+    if name == "ffn.gate_up":
+        parts, rows = [experts.gate, experts.up], config.expert_hidden
+    else:
+        parts, rows = [experts.down], config.d_model
+    return [(f"{experts.module}.experts.{i}.{part}.weight", rows) for i in range(config.n_experts) for part in parts]
 
 
 _STACKED_NAMES = {

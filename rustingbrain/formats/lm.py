@@ -12,7 +12,7 @@ from ..models.config import LmConfig, RopeScaling
 from ..models.transformer import Block, Transformer
 from ..nn import lora
 from ..nn.module import WeightSource
-from . import huggingface, pre_tokenizers, published
+from . import huggingface, published
 from .folder import CONFIG, SECTION, TOKENIZER, write
 from .tensors import Stored
 
@@ -24,8 +24,7 @@ def save(folder: Path, model: Transformer, tokenizer: Tokenizer | None, overwrit
     model.refuse_if_quantized("saved")
     config, parameters = model.config, lora.base_parameters(model)
     block = None if model.block is Block else getattr(model.block, "__name__", type(model.block).__name__)
-    qwen2_tokenizer = tokenizer is None or (config.qkv_bias and pre_tokenizers.name(tokenizer) == "qwen2")
-    model_type = huggingface.OWN_TYPE if block else huggingface.family(config, qwen2_tokenizer)
+    model_type = huggingface.OWN_TYPE if block else huggingface.model_type_of(config, tokenizer)
     fields = huggingface.config_fields(config, model_type)
     fields |= {"bos_token_id": None, "eos_token_id": None, "dtype": "float32"}
     fields |= tokenizer.special_ids if tokenizer else {}

@@ -4,22 +4,9 @@ from typing import Any, NoReturn
 
 from ..checks import whole_number
 from ..models.config import MAX_LAYERS, LmConfig, RopeScaling
-from .huggingface import ARCHITECTURES
+from .families import COMMON_DEFAULTS, FAMILIES, Family
 
-# What transformers assumes for a field that is left out. Sizes have no default here.
-_COMMON = {"rms_norm_eps": 1e-6, "rope_theta": 1e4, "tie_word_embeddings": False, "router_aux_loss_coef": 0.001}
-_MISTRAL = {"num_key_value_heads": 8, "max_position_embeddings": 131072}
-_QWEN = {"num_key_value_heads": 32, "max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "llama": {"max_position_embeddings": 2048},
-    "mistral": _MISTRAL | {"sliding_window": 4096},
-    "mixtral": _MISTRAL | {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_experts_per_tok": 2},
-    "qwen2": _QWEN,
-    "qwen3": _QWEN | {"head_dim": 128},
-    "qwen3_moe": _QWEN | {"num_key_value_heads": 4, "num_experts_per_tok": 8, "decoder_sparse_step": 1},
-}
-
-_ONLY = {
+_ALLOWED_VALUES = {
     "hidden_act": (("silu", "swish"), "the feed-forward layer is SwiGLU"),
     "mlp_bias": ((False,), "the feed-forward layer has no biases"),
     "attention_bias": ((False,), "attention's output projection has no bias"),
@@ -37,17 +24,20 @@ def _refuse(field: str, value: object, reason: str) -> NoReturn:
 
 
 def read_config(fields: dict[str, Any]) -> LmConfig:
-    family = fields.get("model_type")
-    if not isinstance(family, str) or family not in ARCHITECTURES:
-        _refuse("model_type", family, f"the families are {', '.join(ARCHITECTURES)}")
+    model_type = fields.get("model_type")
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        _refuse("model_type", model_type, f"the families are {', '.join(FAMILIES)}")
+    family = FAMILIES[model_type]
     # The first Llama checkpoints spell it LLaMA.
-    if any(name.lower() != ARCHITECTURES[family].lower() for name in fields.get("architectures") or []):
-        _refuse("architectures", fields["architectures"], f"only {ARCHITECTURES[family]} is a language model")
-    fields = _COMMON | _DEFAULTS[family] | fields
+    if any(name.lower() != family.architecture.lower() for name in fields.get("architectures") or []):
+        _refuse("architectures", fields["architectures"], f"only {family.architecture} is a language model")
+    fields = {**COMMON_DEFAULTS, **family.defaults, **fields}
     rope = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
-    for field, (allowed, reason) in _ONLY.items():
+    for field, (allowed, reason) in _ALLOWED_VALUES.items():
+        if field == "attention_bias" and family.qkv_bias:
+            continue  # such a family has its biases whatever this field says
         value = rope.get(field, fields.get(field))
-        if value is not None and value not in allowed and (field, family) != ("attention_bias", "qwen2"):
+        if value is not None and value not in allowed:
             _refuse(field, value, reason)
     n_layers = _size(fields, "num_hidden_layers", MAX_LAYERS)
     return LmConfig(
@@ -60,8 +50,8 @@ def read_config(fields: dict[str, Any]) -> LmConfig:
         max_seq_len=_size(fields, "max_position_embeddings"),
         head_dim=fields.get("head_dim"),
         tie_embeddings=fields["tie_word_embeddings"] or False,
-        qkv_bias=family == "qwen2",
-        qk_norm=family.startswith("qwen3"),
+        qkv_bias=family.qkv_bias,
+        qk_norm=family.qk_norm,
         norm_eps=fields["rms_norm_eps"],
         rope_base=rope.get("rope_theta", fields["rope_theta"]),
         rope_scaling=_rope_scaling(fields, rope),
@@ -90,37 +80,46 @@ def _rope_scaling(fields: dict[str, Any], rope: dict[str, Any]) -> RopeScaling |
     return RopeScaling(rope["factor"], original, rope["low_freq_factor"], rope["high_freq_factor"])
 
 
-def _window(fields: dict[str, Any], family: str, n_layers: int) -> int | None:
-    used = fields.get("use_sliding_window") if family.startswith("qwen") else family != "llama"
-    window = fields.get("sliding_window") if used else None
-    kinds, field = {"sliding_attention" if window else "full_attention"}, "layer_types"
-    if fields.get(field) and family in ("qwen2", "qwen3", "mistral"):
-        kinds = set(fields[field])
-    elif window and family in ("qwen2", "qwen3"):
+def _window(fields: dict[str, Any], family: Family, n_layers: int) -> int | None:
+    window = fields.get("sliding_window") if family.window_fields else None
+    if "use_sliding_window" in family.window_fields and not fields.get("use_sliding_window"):
+        window = None
+    if "layer_types" in family.window_fields and fields.get("layer_types"):
+        field = "layer_types"
+        layer_types = set(fields[field])
+    elif "max_window_layers" in family.window_fields and window:
         field = "max_window_layers"
-        kinds = {"sliding_attention" if layer >= fields[field] else "full_attention" for layer in range(n_layers)}
-    if kinds not in ({"full_attention"}, {"sliding_attention"}) or (kinds == {"sliding_attention"} and not window):
+        layer_types = {"sliding_attention" if layer >= fields[field] else "full_attention" for layer in range(n_layers)}
+    else:
+        return window or None
+    if layer_types == {"full_attention"}:
+        return None
+    if layer_types != {"sliding_attention"} or not window:
         _refuse(field, fields[field], "either every layer has the sliding_window or none has")
-    return window if kinds == {"sliding_attention"} else None
+    return window
 
 
-def _experts(fields: dict[str, Any], family: str, n_layers: int) -> dict[str, Any]:
-    if family not in ("mixtral", "qwen3_moe"):
+def _experts(fields: dict[str, Any], family: Family, n_layers: int) -> dict[str, Any]:
+    """The arguments of LmConfig for a mixture of experts."""
+    experts = family.experts
+    if experts is None:
         return {}
     layers = list(range(n_layers))
-    experts: dict[str, Any] = {"renormalise_gates": True}
-    if family == "qwen3_moe":
-        dense, step = fields.get("mlp_only_layers") or [], _size(fields, "decoder_sparse_step")
+    if experts.dense_layers:
+        dense = fields.get("mlp_only_layers") or []
+        step = _size(fields, "decoder_sparse_step")
         layers = [layer for layer in layers if layer not in dense and (layer + 1) % step == 0]
         if not layers:
             return {}
-        experts = {
-            "renormalise_gates": fields.get("norm_topk_prob") or False,
-            "expert_d_ff": _size(fields, "moe_intermediate_size"),
-            "moe_layers": None if len(layers) == n_layers else tuple(layers),
-        }
     k = _size(fields, "num_experts_per_tok")
     # transformers balances only with output_router_logits. It averages over layers, and its shares add up to k.
     balance = fields["router_aux_loss_coef"] * k / len(layers) if fields.get("output_router_logits") else 0.0
-    n_experts = _size(fields, "num_local_experts" if "num_local_experts" in fields else "num_experts")
-    return experts | {"n_experts": n_experts, "experts_per_token": k, "balance_loss": balance, "router_z_loss": 0.0}
+    return {
+        "n_experts": _size(fields, "num_local_experts" if "num_local_experts" in fields else "num_experts"),
+        "experts_per_token": k,
+        "expert_d_ff": None if experts.width_field == "intermediate_size" else _size(fields, experts.width_field),
+        "moe_layers": None if len(layers) == n_layers else tuple(layers),
+        "renormalise_gates": (fields.get("norm_topk_prob") or False) if experts.norm_topk_prob else True,
+        "balance_loss": balance,
+        "router_z_loss": 0.0,
+    }
