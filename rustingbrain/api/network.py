@@ -169,15 +169,12 @@ class Network(DenseStack):
     def _yes(self, outputs: np.ndarray) -> np.ndarray:
         return outputs > (0 if self.config.activations[-1] == "linear" else 0.5)
 
-    def mean_loss(self, x: np.ndarray, y: np.ndarray) -> float:
-        """Of a checked batch."""
-        with self.backend.active():
-            return epoch_loop.Resident(self, (x, y, None)).mean_loss()
-
     def evaluate(self, x: Any, y: Any) -> dict[str, Any]:
         """The loss, with accuracy, precision, recall, f1 and confusion_matrix for classes, or else mae, rmse and r2."""
         x, y = self.check_batch(x, y)
-        report, outputs, classes = {"loss": self.mean_loss(x, y)}, self.predict(x), self.classes_of(y)
+        losses, outputs = self._losses_and_outputs(x, y)
+        report = {"loss": float(losses.mean(dtype=np.float64))}
+        classes = self.classes_of(y)
         if classes is not None:
             return report | metrics.classification(classes, self._chosen(outputs), max(y.shape[1], 2), y.shape[1] == 1)
         if self.config.gives_classes and np.isin(y, (0, 1)).all():

@@ -163,6 +163,19 @@ class DenseStack(nn.Model):
             (layer.weight, layer.bias, name) for layer, name in zip(self.layers, self.config.activations, strict=True)
         ]
 
+    def _losses_and_outputs(self, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's loss and what `predict` gives for it, from one forward pass over a checked batch."""
+        backend = self.backend
+        outputs = []
+        with backend.active():
+            losses = backend.empty((len(x),), self._wide)
+            for start in range(0, len(x), PREDICT_ROWS):
+                rows = slice(start, start + PREDICT_ROWS)
+                run = Pass(backend, self.dtype)
+                z = self._forward(run, backend.borrow(x[rows]), backend.borrow(y[rows]), losses[rows], None)[-1]
+                outputs.append(backend.hand_over(backend.activate(z.data, self.config.activations[-1])))
+            return backend.to_numpy(losses), np.concatenate(outputs)
+
     def trace(self, x: Any, y: Any) -> Trace:
         """One forward and backward pass laid open, without dropout and without an update."""
         x, y = self.check_batch(x, y)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..api.network import Network
+from ..training.evaluation import total_loss
 from .canvas import axes_for
 
 GRID = 41
@@ -63,7 +64,7 @@ def loss_surface(
         for (name, place), value in zip(parameters, values, strict=True):
             weights[name].flat[place] = value
         probe.load_state_dict(weights)
-        return probe.mean_loss(x, y)
+        return total_loss(probe, x, y)[0] / len(x)
 
     heights = np.array([[loss_at(a, b) for a in first] for b in second])
     labels = [f"{name}[{place}]" for name, place in parameters]

@@ -9,12 +9,11 @@ import numpy as np
 from ..backends.operands import Array, Weight
 from ..models.network import DenseStack
 from ..nn import Pass
+from .evaluation import total_loss
 from .trainer import Trainer
 
 Rows = tuple[np.ndarray, np.ndarray, np.ndarray | None]
 """Checked inputs and targets, and weights whose mean is 1."""
-
-VALIDATION_ROWS = 2048
 
 
 @dataclass
@@ -64,14 +63,6 @@ class Resident:
         weights.ravel()[len(order) :] = 0
         return [rows, weights]
 
-    def mean_loss(self) -> float:
-        backend, n = self.model.backend, len(self.inputs)
-        losses = backend.empty((n,), self.targets.dtype)
-        for start in range(0, n, VALIDATION_ROWS):
-            some = slice(start, start + VALIDATION_ROWS)
-            self.model.loss(Pass(backend, self.model.dtype), self.inputs[some], self.targets[some], losses[some])
-        return float(np.average(backend.to_numpy(losses).astype(np.float64), weights=self.weights))
-
 
 def run(
     model: DenseStack,
@@ -85,31 +76,36 @@ def run(
     callbacks: Sequence[Callback],
 ) -> EpochHistory:
     """With `patience`, stop after so many epochs without a better validation loss, and restore the best weights."""
-    backend, history, best = model.backend, EpochHistory(), None
-    n, size = len(training[0]), min(batch_size, len(training[0]))
+    backend = model.backend
+    history = EpochHistory()
+    best_loss, best_weights = math.inf, None
+    n = len(training[0])
+    size = min(batch_size, n)
     with backend.active(), np.errstate(over="ignore", invalid="ignore"):  # divergence is reported below
-        data, held_out = Resident(model, training), validation and Resident(model, validation)
+        data = Resident(model, training)
         loss = data.loss
         for epoch in range(1, epochs + 1):
             total, left = backend.zeros((size,), data.targets.dtype), n
             for batch in zip(*data.batches(rng.permutation(n) if rng else np.arange(n), size), strict=True):
-                total += trainer.advance(loss, batch, size, size if left > size else left)
+                total += trainer.advance(loss, batch, size, min(size, left))
                 if left == n and epoch == 1:
                     history.first_loss = float(backend.to_numpy(total).mean())
                 left -= size
             history.losses.append(float(backend.to_numpy(total).sum(dtype=np.float64)) / n)
             history.diverged = trainer.skipped_in_a_row > 0 or not math.isfinite(history.losses[-1])
-            if held_out:
-                history.val_losses.append(held_out.mean_loss())
-                if history.val_losses[-1] < (
-                    history.val_losses[history.best_epoch - 1] if history.best_epoch else math.inf
-                ):
-                    history.best_epoch, best = epoch, model.state_dict() if patience else None
+            if validation:
+                inputs, targets, weights = validation
+                val_loss = total_loss(model, inputs, targets, weights=weights)[0] / len(inputs)
+                history.val_losses.append(val_loss)
+                if val_loss < best_loss:
+                    best_loss = val_loss
+                    history.best_epoch = epoch
+                    best_weights = model.state_dict() if patience else None
             stops = [callback(history) for callback in callbacks]
             stalled = patience and epoch - (history.best_epoch or 0) >= patience
             if stalled or history.diverged or any(stop is True or stop is np.True_ for stop in stops):
                 break
-    if best is not None:
-        model.load_state_dict(best)
+    if best_weights is not None:
+        model.load_state_dict(best_weights)
         history.restored = True
     return history

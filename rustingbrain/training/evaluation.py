@@ -12,9 +12,16 @@ BATCH_ROWS = 4096
 
 
 def total_loss(
-    model: Model, inputs: np.ndarray, targets: np.ndarray, routings: list[Routing] | None = None
+    model: Model,
+    inputs: np.ndarray,
+    targets: np.ndarray,
+    routings: list[Routing] | None = None,
+    weights: np.ndarray | None = None,
 ) -> tuple[float, int]:
-    """The summed loss of a checked batch of any size, and the number of its real targets."""
+    """The summed loss of a checked batch of any size, and the number of its real targets.
+
+    `weights` has one factor for each loss.
+    """
     backend, total, each = model.backend, 0.0, model.count(targets[:1])[0]
     batch_size = max(1, BATCH_ROWS // max(each, 1))
     with backend.active():
@@ -22,7 +29,10 @@ def total_loss(
             x, y = (backend.asarray(array[start : start + batch_size]) for array in (inputs, targets))
             losses = backend.empty((len(y) * each,), accumulation_dtype(model.dtype))
             model.loss(Pass(backend, model.dtype, routings=routings), x, y, losses)
-            total += float(backend.to_numpy(losses).sum(dtype=np.float64))
+            on_host = backend.to_numpy(losses).astype(np.float64)
+            if weights is not None:
+                on_host *= weights[start * each : (start + batch_size) * each]
+            total += float(on_host.sum())
     return total, model.count(targets)[1]
 
 
