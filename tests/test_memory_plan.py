@@ -66,7 +66,7 @@ def test_less_memory_means_smaller_micro_batches_then_recomputation_then_refusal
 
 
 def test_processes_share_a_containers_limit(monkeypatch):
-    monkeypatch.setattr("rustingbrain.backends.footprint._container_limits", lambda: [400 << 20])
+    monkeypatch.setattr("rustingbrain.backends.cgroups.memory_limits", lambda: [400 << 20])
     monkeypatch.setattr(Footprint, "held", lambda _: 90 << 20)
     assert (Footprint().free(), Footprint().free(4)) == (310 << 20, 10 << 20)
 

@@ -1,9 +1,8 @@
 """What a backend's kernels need besides their operands and results, and how much memory there is. All in bytes."""
 
 import math
-from contextlib import suppress
-from pathlib import Path
 
+from . import cgroups
 from .operands import DType, accumulation_dtype
 
 Shape = tuple[int, ...]
@@ -16,7 +15,7 @@ class Footprint:
         """What this process could still take, as one of so many on the machine."""
         import psutil
 
-        limits = [limit // n_processes - self.held() for limit in _container_limits()]
+        limits = [limit // n_processes - self.held() for limit in cgroups.memory_limits()]
         if hasattr(psutil, "RLIMIT_AS") and (cap := psutil.Process().rlimit(psutil.RLIMIT_AS)[0]) > 0:  # ulimit -v
             limits.append(cap - psutil.Process().memory_info().vms)
         return max(0, min([psutil.virtual_memory().available // n_processes, *limits]))
@@ -42,27 +41,15 @@ class Footprint:
         return False
 
     def rounded(self, weight: Shape, dtype: DType) -> int:
-        """The copy of a wide master that lives as long as it does."""
-        return math.prod(weight) * dtype.itemsize * (dtype != accumulation_dtype(dtype))
+        """The copy of a master weight in the compute type that lives as long as it does."""
+        if dtype == accumulation_dtype(dtype):
+            return 0
+        return math.prod(weight) * dtype.itemsize
 
     def form(self, weight: Shape, rows: int, dtype: DType, stored: DType, in_step: bool) -> int:
-        """What stays of a weight after it was multiplied twice in one direction, each time with so many rows."""
+        """The packed copy that is cached once a weight was multiplied twice in one direction by so many rows."""
         return 0
 
     def matmul(self, weight: Shape, rows: int, dtype: DType, backward: bool) -> int:
-        """Scratch for a layer's products."""
+        """Scratch for a layer's matmuls."""
         return 4 * (math.prod(weight[-2:]) + 2 * rows * sum(weight[-2:]))
-
-
-def _container_limits() -> list[int]:
-    """Of the process's Linux control group and its parents, in either version's layout."""
-    limits = []
-    with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            if controllers in ("", "memory"):
-                name = "memory.limit_in_bytes" if controllers else "memory.max"
-                for place in (Path(group), *Path(group).parents):
-                    with suppress(OSError, ValueError):  # not mounted here, or "max"
-                        limits.append(int(Path(f"/sys/fs/cgroup/{controllers}{place}", name).read_text()))
-    return limits

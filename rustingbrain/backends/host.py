@@ -18,7 +18,7 @@ _ZERO, _ONE, _LARGE = (np.array(value, np.float32) for value in (0, 1, 80))
 
 @lru_cache(maxsize=4)
 def _ones(n: int, dtype: DType) -> Array:
-    """A product with these sums a matrix's rows in a third of the time that `sum` takes."""
+    """A matmul with these sums a matrix's rows in a third of the time that `sum` takes."""
     return np.ones(n, dtype)
 
 
@@ -45,7 +45,7 @@ class HostBackend(NumpyBackend):
     def _sum_of_squares(self, gradients: Array) -> float: ...
 
     @abstractmethod
-    def _apply(self, flat: Flat, mean: Array | None, square: Array | None, rule: Rule) -> None:
+    def _apply_rule(self, flat: Flat, mean: Array | None, square: Array | None, rule: Rule) -> None:
         """Also zeroes the gradient."""
 
     def borrow(self, host: np.ndarray, dtype: Any = None) -> Array:
@@ -94,7 +94,8 @@ class HostBackend(NumpyBackend):
         return super().activate_backward(dy, z, y, name)
 
     def clip_gradient(self, gradients: Array, controls: Array, status: Array, max_norm: float) -> None:
-        (_, scale), (_, _, updates, skipped, in_a_row) = controls.tolist(), status.tolist()
+        _, scale = controls.tolist()
+        _, _, updates, skipped, in_a_row = status.tolist()
         norm = math.sqrt(self._sum_of_squares(gradients)) * scale
         if math.isfinite(norm):
             status[:] = norm, scale * min(1, max_norm / (norm + CLIP_EPS)), updates + 1, skipped, 0
@@ -105,9 +106,10 @@ class HostBackend(NumpyBackend):
     def sgd(
         self, flat: Flat, velocity: Array | None, controls: Array, status: Array, momentum: float, decay: float
     ) -> None:
-        (lr, _), (_, factor, updates, _, skip) = controls.tolist(), status.tolist()
+        lr, _ = controls.tolist()
+        _, factor, updates, _, skip = status.tolist()
         if not skip:
-            self._apply(flat, velocity, None, Rule(lr, lr * decay, factor, momentum, updates))
+            self._apply_rule(flat, velocity, None, Rule(lr, lr * decay, factor, momentum, updates))
 
     def adamw(
         self,
@@ -119,12 +121,14 @@ class HostBackend(NumpyBackend):
         eps: float,
         decay: float,
     ) -> None:
-        (lr, _), (_, factor, updates, _, skip), (b1, b2) = controls.tolist(), status.tolist(), betas
+        lr, _ = controls.tolist()
+        _, factor, updates, _, skip = status.tolist()
+        b1, b2 = betas
         if not skip:
             root = math.sqrt(1 - b2**updates)
             rate = lr * root / (1 - b1**updates)
             rule = Rule(rate, lr * decay, (1 - b1) * factor, b1, updates, (1 - b2) * factor**2, b2, eps * root)
-            self._apply(flat, *moments, rule)
+            self._apply_rule(flat, *moments, rule)
 
 
 class TinyBackend(HostBackend):
@@ -141,11 +145,11 @@ class TinyBackend(HostBackend):
     def _sum_of_squares(self, gradients: Array) -> float:
         return float(gradients.dot(gradients))
 
-    def _apply(self, flat: Flat, mean: Array | None, square: Array | None, rule: Rule) -> None:
+    def _apply_rule(self, flat: Flat, mean: Array | None, square: Array | None, rule: Rule) -> None:
         if mean is not None and mean.itemsize == 2:
-            wide_mean, wide_square = mean.astype(FLOAT32), None if square is None else square.astype(FLOAT32)
-            self._apply(flat, wide_mean, wide_square, rule)
-            for moment, value, shift in ((mean, wide_mean, 0), (square, wide_square, 16)):
+            mean32, square32 = mean.astype(FLOAT32), None if square is None else square.astype(FLOAT32)
+            self._apply_rule(flat, mean32, square32, rule)
+            for moment, value, shift in ((mean, mean32, 0), (square, square32, 16)):
                 if moment is not None:
                     bits = rounded_randomly(np, value, np.array([rule.updates]), flat.first, shift)
                     moment.view(np.uint16)[...] = bits

@@ -22,3 +22,17 @@ def can_overwrite(kernel: Kernel) -> Kernel:
     """
     kernel.can_overwrite = True  # type: ignore[attr-defined]
     return kernel
+
+
+def undeclared_methods(instance: object, attribute: str) -> set[str]:
+    """The methods that no promise such as `replayable = True` covers.
+
+    A class that sets the attribute speaks for its own methods and for those that it inherits. It cannot speak for a
+    subclass's, or for a function set on the instance, so an empty subclass keeps the promise and an override does not.
+    """
+    names = {name for name, value in vars(instance).items() if callable(value)}
+    for cls in type(instance).__mro__[:-1]:
+        if vars(cls).get(attribute):
+            break
+        names |= {name for name in vars(cls) if callable(getattr(cls, name, None))}
+    return names

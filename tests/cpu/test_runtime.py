@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 import rustingbrain as rb
+from rustingbrain.backends import cgroups
 from rustingbrain.backends.cpu import attention, gemm, pool
 from rustingbrain.diagnostics.cases import CASES
 from rustingbrain.diagnostics.parity import compare
@@ -52,11 +53,31 @@ def test_threads_can_be_limited():
         rb.get_backend("cpu", threads=0)
 
 
-@pytest.mark.parametrize(("content", "most"), [("150000 100000", 1), ("max 100000", None)])
-def test_a_containers_quota_limits_the_threads(content, most, monkeypatch, tmp_path):
-    (tmp_path / "cpu.max").write_text(content)
-    monkeypatch.setattr(pool, "CGROUP", tmp_path)
-    assert pool.usable_threads(None) == (most or pool.usable_threads(10**6))
+V1_QUOTA = {"cpu/job/cpu.cfs_quota_us": "300000", "cpu/job/cpu.cfs_period_us": "100000"}
+V1_NO_QUOTA = {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "threads"),
+    [
+        ("0::/", {"cpu.max": "150000 100000"}, 1),
+        ("0::/", {"cpu.max": "20000 100000"}, 1),
+        ("0::/", {"cpu.max": "max 100000"}, 16),
+        ("0::/job/step", {"job/step/cpu.max": "400000 100000"}, 4),
+        ("0::/job/step", {"job/step/cpu.max": "800000 100000", "job/cpu.max": "200000 100000"}, 2),
+        ("0::/job", {"other/cpu.max": "100000 100000"}, 16),
+        ("0::/unseen/from/inside", {"cpu.max": "500000 100000"}, 5),
+        ("5:cpuset:/other\n4:cpu,cpuacct:/job/step\n0::/", V1_QUOTA | V1_NO_QUOTA, 3),
+    ],
+)
+def test_the_tightest_quota_above_the_process_limits_the_threads(membership, files, threads, monkeypatch, tmp_path):
+    for name, content in (files | {"membership": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content + "\n")
+    monkeypatch.setattr(cgroups, "MOUNT", tmp_path)
+    monkeypatch.setattr(cgroups, "MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr("numba.config.NUMBA_NUM_THREADS", 16)
+    assert pool.usable_threads(None) == threads
 
 
 def test_two_python_threads_train_at_once():
@@ -127,7 +148,7 @@ def test_one_sequence_gives_64_cores_work(monkeypatch):
         tasks[launch] = min(n_tasks, tasks.get(launch, n_tasks))
         launch(threads, n_tasks, *arguments)
 
-    for module, names in {gemm: ("_product", "_add_outer"), attention: ("_forward", "_backward")}.items():
+    for module, names in {gemm: ("_gemm", "_add_outer"), attention: ("_forward", "_backward")}.items():
         for name in names:
             monkeypatch.setattr(module, name, partial(counted, getattr(module, name)))
     workload = Workload(replace(SHAPES["base"].config, n_layers=1, vocab_size=1000), 1, 1024)
@@ -144,6 +165,18 @@ assert rb.get_backend("cpu").best_precision == "float32" and target.LANES == 8
 print([outcome for outcome in rb.check("cpu") if not outcome.passed])
 """
     assert python(script, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="") == "[]\n"
+
+
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="not x86")
+def test_kernels_use_only_the_features_that_numba_compiles_for():
+    script = """
+import rustingbrain as rb
+from rustingbrain.diagnostics.parity import CASES, compare
+backend = rb.get_backend("cpu")
+cases = [case for case in CASES if case.name.startswith("dense")]
+print(backend.best_precision, all(compare(case, backend, "bfloat16").passed for case in cases[:3]), len(cases) > 2)
+"""
+    assert python(script, NUMBA_ENABLE_AVX="0") == "float32 True True\n"
 
 
 def test_the_vector_sizes_of_arm():

@@ -1,47 +1,136 @@
 """NumPy memory and Numba kernels, on one thread pool."""
 
+import math
+from collections.abc import Callable
+from typing import Any
+
 import numba
+import numpy as np
 
-from . import target
-from .attention import AttentionKernels
-from .cache import CacheKernels
-from .decoding import Decoding
-from .dense import DenseKernels
-from .elementwise import ElementwiseKernels
-from .experts import ExpertKernels
+from ..host import HostBackend
+from ..operands import FLOAT32, Array, DType
+from ..overrides import undeclared_methods
+from . import attention as attention_kernels
+from . import cached_attention as cache_kernels
+from . import dense as dense_kernels
+from . import elementwise, experts, int8, loss, memory, norm, replay, routing, sampling, target, update
+from . import lora as lora_kernels
+from . import muon as muon_kernels
+from . import rope as rope_kernels
 from .footprint import CpuFootprint
-from .lora import LoraKernels
-from .loss import LossKernels
-from .muon import MuonKernels
-from .norm import NormKernels
-from .routing import RoutingKernels
-from .sampling import SamplingKernels
-from .update import UpdateKernels
+from .pool import usable_threads
 
 
-class CpuBackend(
-    AttentionKernels,
-    CacheKernels,
-    Decoding,
-    DenseKernels,
-    ElementwiseKernels,
-    ExpertKernels,
-    LossKernels,
-    LoraKernels,
-    MuonKernels,
-    NormKernels,
-    RoutingKernels,
-    SamplingKernels,
-    UpdateKernels,
-):
+class CpuBackend(HostBackend):
+    """Each kernel is a function in the file of its operation."""
+
     name = "cpu"
     precisions = ("float32", "bfloat16")
     best_precision = "bfloat16" if target.NATIVE_BFLOAT16 else "float32"
     footprint = CpuFootprint()
     micro_batch_tokens = 2048
+    replayable = True
+    """These kernels compute only by launches on the pool, or else tell the recording, so decoding can be replayed."""
+
+    dense = dense_kernels.dense
+    dense_backward = dense_kernels.dense_backward
+    embedding = dense_kernels.embedding
+    embedding_backward = dense_kernels.embedding_backward
+    quantized = int8.quantized
+
+    lora = lora_kernels.lora
+    lora_backward = lora_kernels.lora_backward
+
+    add = elementwise.add
+    swiglu = elementwise.swiglu
+    swiglu_backward = elementwise.swiglu_backward
+    dropout = elementwise.dropout
+
+    rms_norm = norm.rms_norm
+    rms_norm_backward = norm.rms_norm_backward
+
+    rope = rope_kernels.rope
+    norm_heads = rope_kernels.norm_heads
+    store_kv = rope_kernels.store_kv
+
+    attention = attention_kernels.attention
+    attention_backward = attention_kernels.attention_backward
+    cached_attention = cache_kernels.cached_attention
+
+    route = routing.route
+    route_backward = routing.route_backward
+
+    expert_dense = experts.expert_dense
+    expert_dense_backward = experts.expert_dense_backward
+    expert_combine = experts.expert_combine
+    expert_combine_backward = experts.expert_combine_backward
+
+    cross_entropy = loss.cross_entropy
+
+    sample = sampling.sample
+
+    _sum_of_squares = update.sum_of_squares
+    _apply_rule = update.apply_rule
+    muon = muon_kernels.muon
+    update_bytes = muon_kernels.update_bytes
+
+    def __init__(self, threads: int | None = None) -> None:
+        self.threads = usable_threads(threads)
 
     def describe(self) -> str:
+        threads = "1 thread" if self.threads == 1 else f"{self.threads} threads"
         return (
-            f"{self.threads} thread{'s' * (self.threads > 1)}, Numba {numba.__version__} kernels for {target.NAME} "
+            f"{threads}, Numba {numba.__version__} kernels for {target.NAME} "
             f"({32 * target.LANES}-bit vectors, {'native' if target.NATIVE_BFLOAT16 else 'emulated'} bfloat16)"
         )
+
+    # Memory
+
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        if not replay.state.recording:
+            return memory.empty(shape, dtype)
+        # In a recorded step, even the smallest temporaries are reused from layer to layer.
+        size = max(math.prod(shape) * np.dtype(dtype).itemsize, memory.SMALL)
+        return np.ndarray(shape, dtype, memory.empty((size,), np.uint8))
+
+    def zeros(self, shape: tuple[int, ...], dtype: Any = FLOAT32) -> Array:
+        return memory.zeros(shape, dtype)
+
+    def asarray(self, host: Any, dtype: Any = None) -> Array:
+        """Large arrays start on a cache line, so that no load from unpacked weights straddles two."""
+        if not isinstance(host, np.ndarray) or host.nbytes < memory.SMALL:
+            return super().asarray(host, dtype)
+        array = memory.zeros(host.shape, dtype or host.dtype)
+        array[...] = host
+        return array
+
+    def scratch(self, *shape: int, dtype: DType = FLOAT32) -> Array:
+        """An array of at least that shape for each thread."""
+        return memory.scratch(self.threads, shape, dtype)
+
+    def rounded(self, value: Array, dtype: DType) -> None:
+        """Weights are rounded as they are packed."""
+
+    # Execution
+
+    def repeatable(self, step: Callable[..., None]) -> Callable[..., None]:
+        return memory.recycling(step)
+
+    def transient(self, work: Callable[[], Any]) -> None:
+        with replay.setting(transient=True):
+            memory.recycling(work)()
+
+    def decoding(self, step: Callable[..., None], only_kernels: bool) -> Callable[..., None]:
+        # A kernel that the user replaced may compute in any way, so a step that could call it runs from Python.
+        replaced = any(replay.may_run_in_decoding(name) for name in undeclared_methods(self, "replayable"))
+        return replay.Replay(step, record=only_kernels and not replaced)
+
+    # NumPy computes these two, which a replay would leave out. The portable kernels' matmuls all come through here.
+
+    def matmul(self, a: Array, b: Array) -> Array:
+        replay.give_up_recording()
+        return super().matmul(a, b)
+
+    def activate(self, z: Array, name: str) -> Array:
+        replay.give_up_recording()
+        return super().activate(z, name)

@@ -1,41 +1,29 @@
-"""RoPE and causal attention, a block of PANEL queries at a time.
+"""Causal attention, a block of PANEL queries at a time.
 
 Scores are computed transposed, [keys, queries]. Keys then need no packing, the queries are one panel, and the softmax
 runs down the columns with a query in each lane, so it never sums across a vector.
 """
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..operands import FLOAT32, Array, Heads
-from .base import CpuBase, task_rows
 from .jit import helper
 from .launch import kernel
 from .packing import NO_ROWS, count_panels, n_words, pack_columns, pack_rows, panels_shape, per_word
 from .simd import at, exp, keep_lanes, load, maximum, splat, store, sum_lanes
 from .target import LANES, PANEL, TILE_ROWS
+from .tasks import by_rows, task_rows
 from .tile import WORD_ROW, multiply
+
+if TYPE_CHECKING:
+    from . import CpuBackend
 
 KEYS = 16 * TILE_ROWS
 """Keys whose weights are held at a time. Even, so that a run of them starts on a bfloat16 word."""
 
 Shape = tuple[int, int, int, int, int]
 """n_heads, n_kv_heads, head_dim, seq_len, window."""
-
-
-@kernel
-def _rope(
-    task: int, thread: int, size: int, qkv: Array, positions: Array, table: Array, n_rotated: int, sign: float
-) -> None:
-    n = table.shape[1] // 2
-    for i in task_rows(task, size, len(qkv)):
-        for j in range(0, n, LANES):
-            cos, sin = load(at(table, positions[i]), j, n), load(at(table, positions[i], n), j, n) * sign
-            for head in range(n_rotated):
-                first, second = at(qkv, i, 2 * head * n), at(qkv, i, (2 * head + 1) * n)
-                a, b = load(first, j, n), load(second, j, n)
-                store(first, j, n, a * cos - b * sin)
-                store(second, j, n, b * cos + a * sin)
 
 
 @kernel
@@ -102,13 +90,12 @@ def _forward(
     task: int, thread: int, qkv: Array, values: Array, reach: Array, shape: Shape, y: Array, lse: Array, scratch: Any
 ) -> None:
     n_heads, n_kv_heads, n, seq_len, window = shape
-    q_panel, scores, weights, weight_panel = (
-        scratch[0][thread],
-        scratch[1][thread],
-        scratch[2][thread],
-        scratch[3][thread],
-    )
-    mixed, peaks, sums = scratch[4][thread], at(scratch[5], thread, 0), at(scratch[5], thread, 1)
+    q_panel = scratch[0][thread]
+    scores = scratch[1][thread]
+    weights = scratch[2][thread]
+    weight_panel = scratch[3][thread]
+    mixed = scratch[4][thread]
+    peaks, sums = at(scratch[5], thread, 0), at(scratch[5], thread, 1)
     n_blocks, scale = count_panels(seq_len), splat(n**-0.5)
     sequence, head = divmod(task // n_blocks, n_heads)
     top, kv_head = sequence * seq_len, head // (n_heads // n_kv_heads)
@@ -162,9 +149,13 @@ def _backward(
 
     Work comes in pairs. Side 0 is queries, keys and scores; side 1 is dy, values and the weights.
     """
-    (dy, qkv, y, lse, keys, reach), (n_heads, n_kv_heads, n, seq_len, window) = saved, shape
-    across, along, wide, narrow = scratch[0][thread], scratch[1][thread], scratch[2][thread], scratch[3][thread]
-    dscore_panel, dq, means = scratch[4][thread], scratch[5][thread], at(scratch[6], thread)
+    dy, qkv, y, lse, keys, reach = saved
+    n_heads, n_kv_heads, n, seq_len, window = shape
+    across, along = scratch[0][thread], scratch[1][thread]
+    sums, rounded = scratch[2][thread], scratch[3][thread]
+    dscore_panel = scratch[4][thread]
+    dq = scratch[5][thread]
+    means = at(scratch[6], thread)
     pair, part = divmod(task, n_parts)
     sequence, kv_head = divmod(pair, n_kv_heads)
     group, top, scale = n_heads // n_kv_heads, sequence * seq_len, splat(n**-0.5)
@@ -190,7 +181,7 @@ def _backward(
             size = high - low
             for side in range(2):
                 column = (n_heads + side * n_kv_heads + kv_head) * n
-                _scores(qkv, top + low, column, size, at(across, side), n, count, at(wide, side))
+                _scores(qkv, top + low, column, size, at(across, side), n, count, at(sums, side))
             for j in range(0, count, LANES):
                 # Lanes past the last query get weight 0: an odd count leaves one of them in the last word.
                 known = keep_lanes(load(at(lse, sequence, head, start), j, count), 0, count - j, math.inf)
@@ -198,15 +189,15 @@ def _backward(
                 for i in range(size):
                     weight = dscore = splat(0)
                     if low + i < start + j + LANES:
-                        weight = exp(load(at(wide, 0, i), j, count) * scale - known)
+                        weight = exp(load(at(sums, 0, i), j, count) * scale - known)
                         weight = _seen(weight, low + i, start + j, _window(reach, top + low + i, window), 0)
-                        dscore = weight * scale * (load(at(wide, 1, i), j, count) - mean)
-                    store(at(narrow, 0, i), j, PANEL, dscore)
-                    store(at(narrow, 1, i), j, PANEL, weight)
+                        dscore = weight * scale * (load(at(sums, 1, i), j, count) - mean)
+                    store(at(rounded, 0, i), j, PANEL, dscore)
+                    store(at(rounded, 1, i), j, PANEL, weight)
             for side in range(2):  # dk += dscores @ q, and dv += weights @ dy
-                plain = at(narrow, side), narrow.strides[1], 4
+                plain = at(rounded, side), rounded.strides[1], 4
                 _mix(plain, along[side], 0, count, True, dkv[task, side][low : low + size])
-            pack_rows(dscore_panel, 0, narrow[0], NO_ROWS, (0, size, 0, count))
+            pack_rows(dscore_panel, 0, rounded[0], NO_ROWS, (0, size, 0, count))
             _mix((at(dscore_panel), 4, WORD_ROW), keys[pair], low, size, low > first, dq[:count])
 
         for i in range(count):
@@ -234,51 +225,58 @@ def _shape(heads: Heads, seq_len: int) -> Shape:
     return heads.n_heads, heads.n_kv_heads, heads.head_dim, seq_len, min(heads.window or 2**30, seq_len + PANEL)
 
 
-class AttentionKernels(CpuBase):
-    def rope(self, qkv: Array, positions: Array, table: Array, heads: Heads, inverse: bool = False) -> None:
-        self._by_rows(_rope, qkv, positions, table, heads.n_heads + heads.n_kv_heads, -1.0 if inverse else 1.0)
+def attention(
+    backend: "CpuBackend", qkv: Array, heads: Heads, seq_len: int, reach: Array | None = None
+) -> tuple[Array, Array]:
+    batch, n, dtype, shape = len(qkv) // seq_len, heads.head_dim, qkv.dtype, _shape(heads, seq_len)
+    values = _packed_heads(backend, qkv, heads.q_width + heads.kv_width, shape)
+    y, lse = backend.empty((len(qkv), heads.q_width), dtype), backend.empty((batch, heads.n_heads, seq_len), FLOAT32)
+    scratch = (
+        backend.scratch(*panels_shape(1, n, dtype), dtype=dtype),  # q_panel
+        backend.scratch(min(seq_len, shape[4] + PANEL), PANEL),  # scores
+        backend.scratch(KEYS, PANEL, dtype=dtype),  # weights
+        backend.scratch(*panels_shape(1, KEYS, dtype), dtype=dtype),  # weight_panel
+        backend.scratch(PANEL, n),  # mixed
+        backend.scratch(2, PANEL),  # peaks and sums
+    )
+    n_tasks, reach = count_panels(seq_len) * batch * heads.n_heads, NO_ROWS if reach is None else reach
+    _forward(backend.threads, n_tasks, qkv, values, reach, shape, y, lse, scratch)
+    return y, lse
 
-    def attention(self, qkv: Array, heads: Heads, seq_len: int, reach: Array | None = None) -> tuple[Array, Array]:
-        batch, n, dtype, shape = len(qkv) // seq_len, heads.head_dim, qkv.dtype, _shape(heads, seq_len)
-        values = self._packed_heads(qkv, heads.q_width + heads.kv_width, shape)
-        y, lse = self.empty((len(qkv), heads.q_width), dtype), self.empty((batch, heads.n_heads, seq_len), FLOAT32)
-        scratch = (
-            self._scratch(*panels_shape(1, n, dtype), dtype=dtype),  # q_panel
-            self._scratch(min(seq_len, shape[4] + PANEL), PANEL),  # scores
-            self._scratch(KEYS, PANEL, dtype=dtype),  # weights
-            self._scratch(*panels_shape(1, KEYS, dtype), dtype=dtype),  # weight_panel
-            self._scratch(PANEL, n),  # mixed
-            self._scratch(2, PANEL),  # peaks and sums
-        )
-        n_tasks, reach = count_panels(seq_len) * batch * heads.n_heads, NO_ROWS if reach is None else reach
-        _forward(self.threads, n_tasks, qkv, values, reach, shape, y, lse, scratch)
-        return y, lse
 
-    def attention_backward(
-        self, dy: Array, qkv: Array, y: Array, lse: Array, heads: Heads, seq_len: int, reach: Array | None = None
-    ) -> Array:
-        n, dtype, shape = heads.head_dim, qkv.dtype, _shape(heads, seq_len)
-        keys = self._packed_heads(qkv, heads.q_width, shape)
-        n_parts = min(-(-4 * self.threads // len(keys)), count_panels(seq_len) * heads.group)
-        dqkv, dkv = self.empty(qkv.shape, dtype), self.empty((len(keys) * n_parts, 2, seq_len, n), FLOAT32)
-        scratch = (
-            self._scratch(*panels_shape(2, n, dtype), dtype=dtype),  # across: q.T and dy.T
-            self._scratch(2, *panels_shape(count_panels(n), PANEL, dtype), dtype=dtype),  # along: q and dy
-            self._scratch(2, KEYS, PANEL),  # wide: scores, and the weights' gradient
-            self._scratch(2, KEYS, PANEL, dtype=dtype),  # narrow: the scores' gradient, and weights
-            self._scratch(*panels_shape(1, KEYS, dtype), dtype=dtype),  # dscore_panel
-            self._scratch(PANEL, n),  # dq
-            self._scratch(PANEL),  # means
-        )
-        saved = dy, qkv, y, lse, keys, NO_ROWS if reach is None else reach
-        _backward(self.threads, len(dkv), saved, shape, n_parts, dqkv, dkv, scratch)
-        self._by_rows(_sum_parts, dqkv, dkv, shape, n_parts)
-        return dqkv
+def attention_backward(
+    backend: "CpuBackend",
+    dy: Array,
+    qkv: Array,
+    y: Array,
+    lse: Array,
+    heads: Heads,
+    seq_len: int,
+    reach: Array | None = None,
+) -> Array:
+    n, dtype, shape = heads.head_dim, qkv.dtype, _shape(heads, seq_len)
+    keys = _packed_heads(backend, qkv, heads.q_width, shape)
+    n_parts = min(-(-4 * backend.threads // len(keys)), count_panels(seq_len) * heads.group)
+    dqkv, dkv = backend.empty(qkv.shape, dtype), backend.empty((len(keys) * n_parts, 2, seq_len, n), FLOAT32)
+    scratch = (
+        backend.scratch(*panels_shape(2, n, dtype), dtype=dtype),  # across: q.T and dy.T
+        backend.scratch(2, *panels_shape(count_panels(n), PANEL, dtype), dtype=dtype),  # along: q and dy
+        backend.scratch(2, KEYS, PANEL),  # sums: scores, and the weights' gradient
+        backend.scratch(2, KEYS, PANEL, dtype=dtype),  # rounded: the scores' gradient, and weights
+        backend.scratch(*panels_shape(1, KEYS, dtype), dtype=dtype),  # dscore_panel
+        backend.scratch(PANEL, n),  # dq
+        backend.scratch(PANEL),  # means
+    )
+    saved = dy, qkv, y, lse, keys, NO_ROWS if reach is None else reach
+    _backward(backend.threads, len(dkv), saved, shape, n_parts, dqkv, dkv, scratch)
+    by_rows(backend.threads, _sum_parts, dqkv, dkv, shape, n_parts)
+    return dqkv
 
-    def _packed_heads(self, qkv: Array, left: int, shape: Shape) -> Array:
-        """[sequence and kv head, panels, words, PANEL words]."""
-        _, n_kv_heads, n, seq_len, _ = shape
-        n_pairs = len(qkv) // seq_len * n_kv_heads
-        packed = self.empty((n_pairs, *panels_shape(count_panels(n), seq_len, qkv.dtype)), qkv.dtype)
-        _pack_heads(self.threads, n_pairs, qkv, left, shape, packed)
-        return packed
+
+def _packed_heads(backend: "CpuBackend", qkv: Array, left: int, shape: Shape) -> Array:
+    """[sequence and kv head, panels, words, PANEL words]."""
+    _, n_kv_heads, n, seq_len, _ = shape
+    n_pairs = len(qkv) // seq_len * n_kv_heads
+    packed = backend.empty((n_pairs, *panels_shape(count_panels(n), seq_len, qkv.dtype)), qkv.dtype)
+    _pack_heads(backend.threads, n_pairs, qkv, left, shape, packed)
+    return packed

@@ -1,24 +1,29 @@
 """Dense layers and embeddings."""
 
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ..host import HostBackend
 from ..operands import FLOAT32, Array, DType, Int8Weight, Weight
 from . import int8
-from .base import or_nothing, task_rows
-from .dots import dots
-from .gemm import add_weight_gradient, product
+from .gemm import add_weight_gradient, gemm
+from .gemv import gemv
 from .launch import kernel
 from .replay import state
 from .simd import at, load, splat, store
 from .target import LANES
+from .tasks import by_rows, or_nothing, row_tasks, task_rows
 from .weights import packed_weight
 
-BLAS_PRODUCTS = 1 << 18
+if TYPE_CHECKING:
+    from . import CpuBackend
+
+MAX_BLAS_MULTIPLIES = 1 << 18
 """Up to so many multiplications, BLAS is done before a launch would be, and keeps to the calling thread."""
-DOT_ROWS = 4
-"""Up to here, float32 rows are multiplied by the weights as they lie, as fast as memory delivers them."""
+MAX_GEMV_ROWS = 4
+"""Up to here, float32 rows are multiplied by the unpacked weights, as fast as memory delivers them."""
 
 
 @kernel
@@ -56,44 +61,52 @@ def _one_segment(n_rows: int) -> Array:
 
 
 def _suits_blas(x: Array, weight: Weight) -> bool:
-    return x.itemsize == 4 and type(weight) is Weight and len(x) * weight.value.size <= BLAS_PRODUCTS
+    return x.itemsize == 4 and type(weight) is Weight and len(x) * weight.value.size <= MAX_BLAS_MULTIPLIES
 
 
-class DenseKernels(int8.Int8Kernels):
-    def dense(self, x: Array, weight: Weight, bias: Array | None = None, wide: bool = False) -> Array:
-        if _suits_blas(x, weight) and not state.decoding:
-            return super().dense(x, weight, bias, wide)
-        y = self.empty((len(x), weight.shape[0]), FLOAT32 if wide else x.dtype)
-        if state.decoding or (len(x) <= DOT_ROWS and x.dtype == FLOAT32):
-            return dots(self.threads, y, x, weight, _one_segment(len(x)), bias=or_nothing(bias))
-        packed = packed_weight(self.threads, weight, x, forward=True)
-        return product(self.threads, y, x, packed, _one_segment(len(x)), bias=or_nothing(bias))
+def dense(backend: "CpuBackend", x: Array, weight: Weight, bias: Array | None = None, wide: bool = False) -> Array:
+    if _suits_blas(x, weight) and not state.decoding:
+        return HostBackend.dense(backend, x, weight, bias, wide)
+    y = backend.empty((len(x), weight.shape[0]), FLOAT32 if wide else x.dtype)
+    if state.decoding or (len(x) <= MAX_GEMV_ROWS and x.dtype == FLOAT32):
+        return gemv(backend.threads, y, x, weight, _one_segment(len(x)), bias=or_nothing(bias))
+    packed = packed_weight(backend.threads, weight, x, forward=True)
+    return gemm(backend.threads, y, x, packed, _one_segment(len(x)), bias=or_nothing(bias))
 
-    def dense_backward(
-        self, dy: Array, x: Array, weight: Weight, dweight: Array | None, dbias: Array | None, dx: Array | None
-    ) -> None:
-        if _suits_blas(x, weight):
-            super().dense_backward(dy, x, weight, dweight, dbias, dx)
-            return
-        offsets = _one_segment(len(x))
-        if dweight is not None:
-            add_weight_gradient(self.threads, dweight, dy, x, offsets)
-        if dbias is not None and dy.itemsize == 4 and dy.size <= BLAS_PRODUCTS:
-            super().dense_backward(dy, x, weight, None, dbias, None)
-        elif dbias is not None:
-            sums = self.empty((self._row_tasks(dy)[0], len(dbias)), FLOAT32)
-            self._by_rows(_add_rows, dy, sums)
-            dbias += np.add.reduce(sums)
-        if dx is not None:
-            product(self.threads, dx, dy, packed_weight(self.threads, weight, x, forward=False), offsets)
 
-    def embedding(self, ids: Array, table: Weight, dtype: DType) -> Array:
-        y = self.empty((len(ids), table.shape[1]), dtype)
-        if isinstance(table, Int8Weight):
-            self._by_rows(int8.gather, y, ids, table.codes, table.scales)
-        else:
-            self._by_rows(_gather, y, ids, table.value)
-        return y
+def dense_backward(
+    backend: "CpuBackend",
+    dy: Array,
+    x: Array,
+    weight: Weight,
+    dweight: Array | None,
+    dbias: Array | None,
+    dx: Array | None,
+) -> None:
+    if _suits_blas(x, weight):
+        HostBackend.dense_backward(backend, dy, x, weight, dweight, dbias, dx)
+        return
+    offsets = _one_segment(len(x))
+    if dweight is not None:
+        add_weight_gradient(backend.threads, dweight, dy, x, offsets)
+    if dbias is not None and dy.itemsize == 4 and dy.size <= MAX_BLAS_MULTIPLIES:
+        HostBackend.dense_backward(backend, dy, x, weight, None, dbias, None)
+    elif dbias is not None:
+        sums = backend.empty((row_tasks(dy)[0], len(dbias)), FLOAT32)
+        by_rows(backend.threads, _add_rows, dy, sums)
+        dbias += np.add.reduce(sums)
+    if dx is not None:
+        gemm(backend.threads, dx, dy, packed_weight(backend.threads, weight, x, forward=False), offsets)
 
-    def embedding_backward(self, dy: Array, ids: Array, dtable: Array) -> None:
-        _scatter(self.threads, self.threads, self.threads, dy, ids, dtable)
+
+def embedding(backend: "CpuBackend", ids: Array, table: Weight, dtype: DType) -> Array:
+    y = backend.empty((len(ids), table.shape[1]), dtype)
+    if isinstance(table, Int8Weight):
+        by_rows(backend.threads, int8.gather, y, ids, table.codes, table.scales)
+    else:
+        by_rows(backend.threads, _gather, y, ids, table.value)
+    return y
+
+
+def embedding_backward(backend: "CpuBackend", dy: Array, ids: Array, dtable: Array) -> None:
+    _scatter(backend.threads, backend.threads, backend.threads, dy, ids, dtable)

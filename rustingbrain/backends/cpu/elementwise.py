@@ -1,14 +1,19 @@
 """Addition, SwiGLU and dropout."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from ..operands import FLOAT32, Array
 from ..portable.elementwise import DROPOUT_BITS, dropout_threshold, mix
-from .base import CpuBase, or_nothing, task_rows
 from .jit import helper
 from .launch import kernel
 from .simd import at, exp, load, splat, store, sum_lanes
 from .target import LANES
+from .tasks import by_rows, or_nothing, task_rows
+
+if TYPE_CHECKING:
+    from . import CpuBackend
 
 _mix = helper(mix)
 
@@ -72,24 +77,30 @@ def _dropout(
             store(at(y, i), j, n, load(at(x, i), j, n) * load(mask, j, n))
 
 
-class ElementwiseKernels(CpuBase):
-    def add(self, a: Array, b: Array) -> Array:
-        y = self.empty(a.shape, a.dtype)
-        self._by_rows(_add, *(x.reshape(len(a), -1) for x in (a, b, y)))
-        return y
+def add(backend: "CpuBackend", a: Array, b: Array) -> Array:
+    y = backend.empty(a.shape, a.dtype)
+    by_rows(backend.threads, _add, *(x.reshape(len(a), -1) for x in (a, b, y)))
+    return y
 
-    def swiglu(self, gate_up: Array, row_scale: Array | None = None) -> Array:
-        y = self.empty((len(gate_up), gate_up.shape[1] // 2), gate_up.dtype)
-        self._by_rows(_swiglu, y, gate_up, or_nothing(row_scale))
-        return y
 
-    def swiglu_backward(self, dy: Array, gate_up: Array, row_scale: Array | None) -> tuple[Array, Array | None]:
-        dgate_up = self.empty(gate_up.shape, gate_up.dtype)
-        drow_scale = None if row_scale is None else self.empty(row_scale.shape, FLOAT32)
-        self._by_rows(_swiglu_backward, dy, gate_up, or_nothing(row_scale), dgate_up, or_nothing(drow_scale))
-        return dgate_up, drow_scale
+def swiglu(backend: "CpuBackend", gate_up: Array, row_scale: Array | None = None) -> Array:
+    y = backend.empty((len(gate_up), gate_up.shape[1] // 2), gate_up.dtype)
+    by_rows(backend.threads, _swiglu, y, gate_up, or_nothing(row_scale))
+    return y
 
-    def dropout(self, x: Array, rate: float, key: Array, site: int, first_row: int) -> Array:
-        y, masks = self.empty(x.shape, x.dtype), self._scratch(x.shape[1])
-        self._by_rows(_dropout, x, int(key[0]) ^ site, first_row, dropout_threshold(rate), 1 / (1 - rate), masks, y)
-        return y
+
+def swiglu_backward(
+    backend: "CpuBackend", dy: Array, gate_up: Array, row_scale: Array | None
+) -> tuple[Array, Array | None]:
+    dgate_up = backend.empty(gate_up.shape, gate_up.dtype)
+    drow_scale = None if row_scale is None else backend.empty(row_scale.shape, FLOAT32)
+    by_rows(backend.threads, _swiglu_backward, dy, gate_up, or_nothing(row_scale), dgate_up, or_nothing(drow_scale))
+    return dgate_up, drow_scale
+
+
+def dropout(backend: "CpuBackend", x: Array, rate: float, key: Array, site: int, first_row: int) -> Array:
+    y, masks = backend.empty(x.shape, x.dtype), backend.scratch(x.shape[1])
+    by_rows(
+        backend.threads, _dropout, x, int(key[0]) ^ site, first_row, dropout_threshold(rate), 1 / (1 - rate), masks, y
+    )
+    return y

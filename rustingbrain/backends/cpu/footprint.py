@@ -8,7 +8,7 @@ from .memory import serves
 from .weights import worth_keeping
 
 REMADE_BYTES = 1 << 20
-"""A float32 activation this large leaves the cache before its backward, and products dwarf the pass that remakes it."""
+"""A float32 activation this large leaves the cache before its backward, and matmuls dwarf the pass that remakes it."""
 
 
 class CpuFootprint(Footprint):

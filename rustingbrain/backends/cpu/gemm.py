@@ -1,17 +1,17 @@
-"""Whole matrix products, cut into tasks. Rows come in segments, one an expert; a dense layer has one segment.
+"""Whole matmuls, split into tasks. Rows come in segments, one an expert; a dense layer has one segment.
 
-However a product is cut, each element is summed in the same order, so its bits do not depend on the threads.
+However a matmul is split, each element is summed in the same order, so its bits do not depend on the threads.
 """
 
 from functools import lru_cache
 
 from ..operands import Array
 from . import memory
-from .base import NOTHING
 from .launch import kernel
 from .packing import NO_ROWS, count_blocks, count_panels, find_block, first_word, n_words, pack_segments, per_word
 from .simd import at, load, store
 from .target import LANES, PANEL, TILE_ROWS
+from .tasks import NOTHING
 from .tile import WORD_ROW, multiply
 
 BLOCK_ROWS = tuple(TILE_ROWS * n for n in (32, 16, 8, 4))
@@ -23,21 +23,23 @@ BLOCK_WORDS = 512
 TASKS_PER_THREAD = 8
 """Enough that the last task leaves the other threads little to wait for."""
 
-Cut = tuple[int, int, int]
+Split = tuple[int, int, int]
 """Rows in a block, groups of panels, and panels in a group. A task is one block times one group."""
 
 
 @lru_cache(maxsize=1024)
-def _cut(threads: int, rows: int, n_panels: int, heights: tuple[int, ...]) -> Cut:
+def _split(threads: int, rows: int, n_panels: int, heights: tuple[int, ...]) -> Split:
     """Split the panels where rows alone give too few tasks, and lower the blocks where even that does."""
     wanted = threads * TASKS_PER_THREAD
     height = next((h for h in heights if -(-rows // h) * n_panels >= wanted // 2), heights[-1])
-    size = -(-n_panels // -(-wanted // -(-rows // height)))
+    n_blocks = -(-rows // height)
+    groups_wanted = -(-wanted // n_blocks)
+    size = -(-n_panels // groups_wanted)
     return height, -(-n_panels // size), size
 
 
 @kernel
-def _product(
+def _gemm(
     task: int,
     thread: int,
     out: Array,
@@ -46,11 +48,11 @@ def _product(
     offsets: Array,
     packed: Array,
     bias: Array,
-    cut: Cut,
+    split: Split,
     copies: Array,
     sums: Array,
 ) -> None:
-    height, n_groups, size = cut
+    height, n_groups, size = split
     depth, width, words = x.shape[1], out.shape[1], packed.shape[1]
     block, group = divmod(task, n_groups)
     if len(offsets) == 2 and depth * width > len(out) * (depth + width):
@@ -64,10 +66,14 @@ def _product(
                 store(copy, j, copies.shape[2], load(source, j, depth))
     n_panels = count_panels(width)
     for panel in range(group * size, min((group + 1) * size, n_panels)):
-        left, partial = panel * PANEL, (at(sums, thread), 4 * PANEL)
-        columns, start = min(PANEL, width - left), (bias.size > 0, at(bias, left), 0)
+        left = panel * PANEL
+        columns = min(PANEL, width - left)
+        partial = at(sums, thread), 4 * PANEL
+        start = bias.size > 0, at(bias, left), 0
         for word in range(0, words, BLOCK_WORDS):
-            k, count, index = word * per_word(packed), min(BLOCK_WORDS, words - word), segment * n_panels + panel
+            k = word * per_word(packed)
+            count = min(BLOCK_WORDS, words - word)
+            index = segment * n_panels + panel
             a = (at(copies, thread, 0, k), copies.strides[1], 4) if copies.size else (at(x, top, k), x.strides[0], 4)
             b = at(packed, index, word), at(packed, index, word + count)
             if word + count < words:
@@ -77,22 +83,28 @@ def _product(
                 multiply(a, b, count, start, (at(out, top, left), out.strides[0]), bottom - top, columns)
 
 
-def product(
+def gemm(
     threads: int, out: Array, x: Array, packed: Array, offsets: Array, rows: Array = NO_ROWS, bias: Array = NOTHING
 ) -> Array:
     """out = x[rows] @ its segment's packed matrix + bias."""
-    height, n_groups, _ = cut = _cut(threads, len(out), count_panels(out.shape[1]), BLOCK_ROWS)
+    split = _split(threads, len(out), count_panels(out.shape[1]), BLOCK_ROWS)
+    height, n_groups, _ = split
     # Rows are copied to gather them, or to end an odd bfloat16 row in a zero.
     padded = packed.shape[1] * 4 // x.itemsize
-    copies = memory.scratch(threads, (height, padded), x.dtype) if rows.size or padded > x.shape[1] else packed[:0]
-    sums = memory.scratch(threads, (height * PANEL,)) if packed.shape[1] > BLOCK_WORDS else NOTHING[None]
-    _product(threads, count_blocks(offsets, height) * n_groups, out, x, rows, offsets, packed, bias, cut, copies, sums)
+    copies = packed[:0]
+    if rows.size or padded > x.shape[1]:
+        copies = memory.scratch(threads, (height, padded), x.dtype)
+    sums = NOTHING[None]
+    if packed.shape[1] > BLOCK_WORDS:  # the depth takes several passes, whose partial sums stay in float32
+        sums = memory.scratch(threads, (height * PANEL,))
+    _gemm(threads, count_blocks(offsets, height) * n_groups, out, x, rows, offsets, packed, bias, split, copies, sums)
     return out
 
 
 @kernel
-def _add_outer(task: int, thread: int, out: Array, dy: Array, x: Array, offsets: Array, cut: Cut) -> None:
-    (height, n_groups, size), (_, n_out, n_in) = cut, out.shape
+def _add_outer(task: int, thread: int, out: Array, dy: Array, x: Array, offsets: Array, split: Split) -> None:
+    height, n_groups, size = split
+    _, n_out, n_in = out.shape
     block, group = divmod(task, n_groups)
     segment, block = divmod(block, (n_out + height - 1) // height)
     first, step = first_word(offsets, segment, x), min(height, PANEL)
@@ -115,5 +127,6 @@ def add_weight_gradient(
     dy, x = pack_segments(threads, dy, dy_rows, offsets), pack_segments(threads, x, x_rows, offsets)
     dweight = dweight.reshape(-1, *dweight.shape[-2:])
     n_segments, n_out, _ = dweight.shape
-    height, n_groups, _ = cut = _cut(threads, n_segments * n_out, len(x), GRADIENT_ROWS)
-    _add_outer(threads, n_segments * -(-n_out // height) * n_groups, dweight, dy, x, offsets, cut)
+    split = _split(threads, n_segments * n_out, len(x), GRADIENT_ROWS)
+    height, n_groups, _ = split
+    _add_outer(threads, n_segments * -(-n_out // height) * n_groups, dweight, dy, x, offsets, split)

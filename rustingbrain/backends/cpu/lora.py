@@ -1,4 +1,4 @@
-"""A low-rank adapter's products, which are too thin to be worth a launch each.
+"""LoRA's matmuls, which are too thin to be worth a launch each.
 
 Both of its matrices are [ranks, columns], so the backward is the forward with their roles swapped: rows go *down* to
 the ranks through one matrix and *up* through the other, while they are still in cache. A *side* is one of the matrices
@@ -8,19 +8,23 @@ how many panels come before it.
 
 from functools import lru_cache
 from itertools import accumulate
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ..host import HostBackend
 from ..operands import Array, DType, Lora, Weight
 from . import memory
-from .base import CpuBase, or_no_rows, task_rows
 from .jit import helper
 from .launch import kernel
 from .packing import NO_ROWS, count_panels, n_words, pack_columns, pack_rows, panels_shape, per_word
 from .simd import at, load, prefetch, store
 from .target import LANES, PANEL, TILE_ROWS
+from .tasks import or_no_rows, task_rows
 from .tile import WORD_ROW, multiply
+
+if TYPE_CHECKING:
+    from . import CpuBackend
 
 ROWS = 4 * TILE_ROWS
 """In a task. Even, so that a task starts on a bfloat16 word."""
@@ -137,43 +141,50 @@ def _whole_words(adapter: Lora, x: Array) -> bool:
     return x.itemsize == 4 or not any(n % 2 for n in (adapter.rank, x.shape[1], *(n for _, n in adapter.spans)))
 
 
-class LoraKernels(CpuBase):
-    def lora(self, x: Array, adapter: Lora, y: Array) -> Array:
-        if not _whole_words(adapter, x):
-            return super().lora(x, adapter, y)
-        a, b = _tables(adapter, x)
-        return self._through(x, (adapter.a, a), adapter.scale, (adapter.b, b), y)
+def lora(backend: "CpuBackend", x: Array, adapter: Lora, y: Array) -> Array:
+    if not _whole_words(adapter, x):
+        return HostBackend.lora(backend, x, adapter, y)
+    a, b = _tables(adapter, x)
+    return _project(backend, x, (adapter.a, a), adapter.scale, (adapter.b, b), y)
 
-    def lora_backward(
-        self, dy: Array, x: Array, hidden: Array, adapter: Lora, da: Array, db: Array, dx: Array | None
-    ) -> None:
-        if not _whole_words(adapter, x):
-            super().lora_backward(dy, x, hidden, adapter, da, db, dx)
-            return
-        a, b = _tables(adapter, x)
-        dhidden = self._through(dy, (adapter.b, b), adapter.scale, (adapter.a, a), or_no_rows(dx, x))
-        packed = self.empty((2, *panels_shape(count_panels(hidden.shape[1]), len(x), x.dtype)), x.dtype)
-        _pack_hidden(self.threads, 2, (dhidden, hidden), packed)
-        scratch = self._scratch(*panels_shape(1, DEPTH, x.dtype), dtype=x.dtype)
-        _gradients(self.threads, int(a[-1, 3] + b[-1, 3]), packed, x, dy, (da, a), (db, b), scratch)
 
-    def _through(self, x: Array, down: tuple[Weight, Array], scale: float, up: tuple[Weight, Array], y: Array) -> Array:
-        packed_down, packed_up = self._packed(down, up, x.dtype)
-        hidden = self.empty((len(x), len(down[0].value) * (len(down[1]) - 1)), x.dtype)
-        operands = x, (packed_down, down[1]), scale, hidden, (packed_up, up[1]), y, self._scratch(ROWS, PANEL)
-        _down_and_up(self.threads, -(-len(x) // ROWS), *operands)
-        return hidden
+def lora_backward(
+    backend: "CpuBackend", dy: Array, x: Array, hidden: Array, adapter: Lora, da: Array, db: Array, dx: Array | None
+) -> None:
+    if not _whole_words(adapter, x):
+        HostBackend.lora_backward(backend, dy, x, hidden, adapter, da, db, dx)
+        return
+    a, b = _tables(adapter, x)
+    dhidden = _project(backend, dy, (adapter.b, b), adapter.scale, (adapter.a, a), or_no_rows(dx, x))
+    packed = backend.empty((2, *panels_shape(count_panels(hidden.shape[1]), len(x), x.dtype)), x.dtype)
+    _pack_hidden(backend.threads, 2, (dhidden, hidden), packed)
+    scratch = backend.scratch(*panels_shape(1, DEPTH, x.dtype), dtype=x.dtype)
+    _gradients(backend.threads, int(a[-1, 3] + b[-1, 3]), packed, x, dy, (da, a), (db, b), scratch)
 
-    def _packed(self, down: tuple[Weight, Array], up: tuple[Weight, Array], dtype: DType) -> Any:
-        """A step packs them anew, since it changes them. Generation keeps them, until the weights are next written."""
-        (first, first_table), (second, second_table), key = down, up, ("low rank", dtype)
-        if (packed := first.layouts.get(key)) is None:
-            n_panels, widest = (len(first_table) - 1) * count_panels(len(first.value)), first_table[:, 2].max()
-            packed = (
-                self.empty(panels_shape(n_panels, int(widest), dtype), dtype),
-                self.empty(panels_shape(int(second_table[-1, 3]), len(second.value), dtype), dtype),
-            )
-            _pack(self.threads, 2, (first.value, first_table), (second.value, second_table), *packed)
-            if not memory.in_step():
-                first.layouts[key] = packed
-        return packed
+
+def _project(
+    backend: "CpuBackend", x: Array, down: tuple[Weight, Array], scale: float, up: tuple[Weight, Array], y: Array
+) -> Array:
+    packed_down, packed_up = _packed(backend, down, up, x.dtype)
+    hidden = backend.empty((len(x), len(down[0].value) * (len(down[1]) - 1)), x.dtype)
+    operands = x, (packed_down, down[1]), scale, hidden, (packed_up, up[1]), y, backend.scratch(ROWS, PANEL)
+    _down_and_up(backend.threads, -(-len(x) // ROWS), *operands)
+    return hidden
+
+
+def _packed(backend: "CpuBackend", down: tuple[Weight, Array], up: tuple[Weight, Array], dtype: DType) -> Any:
+    """A step packs them anew, since it changes them. Generation keeps them, until the weights are next written."""
+    first, first_table = down
+    second, second_table = up
+    key = "lora", dtype
+    if (packed := first.layouts.get(key)) is None:
+        n_panels = (len(first_table) - 1) * count_panels(len(first.value))
+        widest = first_table[:, 2].max()
+        packed = (
+            backend.empty(panels_shape(n_panels, int(widest), dtype), dtype),
+            backend.empty(panels_shape(int(second_table[-1, 3]), len(second.value), dtype), dtype),
+        )
+        _pack(backend.threads, 2, (first.value, first_table), (second.value, second_table), *packed)
+        if not memory.in_step():
+            first.layouts[key] = packed
+    return packed

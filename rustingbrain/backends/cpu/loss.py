@@ -1,14 +1,17 @@
 """Cross-entropy."""
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..operands import Array
-from .base import CpuBase, task_rows
 from .jit import helper
 from .launch import kernel
 from .simd import at, exp, keep_lanes, load, max_lane, maximum, splat, store, sum_lanes
 from .target import LANES
+from .tasks import by_rows, task_rows
+
+if TYPE_CHECKING:
+    from . import CpuBackend
 
 
 @helper
@@ -43,6 +46,5 @@ def _cross_entropy(
                 store(row, j, n, load(weights, j, n) * (1 / total))
 
 
-class LossKernels(CpuBase):
-    def cross_entropy(self, logits: Array, targets: Array, losses: Array, gradient: bool) -> None:
-        self._by_rows(_cross_entropy, logits, targets, losses, gradient, self._scratch(logits.shape[1]))
+def cross_entropy(backend: "CpuBackend", logits: Array, targets: Array, losses: Array, gradient: bool) -> None:
+    by_rows(backend.threads, _cross_entropy, logits, targets, losses, gradient, backend.scratch(logits.shape[1]))

@@ -7,7 +7,7 @@ are computed, and packing mirrors them. With enough matrices one thread takes ea
 
 import math
 from collections.abc import Collection
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numba.core import cgutils, types
@@ -16,7 +16,6 @@ from numba.np.arrayobj import populate_array
 
 from ..operands import FLOAT32, Array, DType, Flat, Stack
 from ..portable.update import NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS, SMALLEST_NORM, muon_scale
-from .base import CpuBase
 from .jit import helper
 from .launch import kernel
 from .packing import count_panels, pack_columns, pack_rows, panels_shape, per_word
@@ -24,6 +23,9 @@ from .rounding import store_moment
 from .simd import I64, at, load, splat, store, sum_lanes
 from .target import LANES, PANEL
 from .tile import WORD_ROW, multiply
+
+if TYPE_CHECKING:
+    from . import CpuBackend
 
 MOMENTUM, NORMALISE, PACK, GRAM, MIRROR, POLYNOMIAL, APPLY, DESCEND = range(8)
 PHASES = np.array(
@@ -78,7 +80,8 @@ def _symmetric_block(phase: int, part: int, gram: Array, packed: Array, tile: Ar
 
 @helper
 def _elementwise(phase: int, part: int, start: int, stop: int, buffers: Any, sums: Array, rule: Any) -> None:
-    (values, gradients, mean, first), (rate, shrink, add, keep, updates) = buffers, rule
+    values, gradients, mean, first = buffers
+    rate, shrink, add, keep, updates = rule
     x = at(gradients)
     if phase == MOMENTUM:
         total = splat(0)
@@ -112,14 +115,19 @@ def _n_parts(phase: int, rows: int, columns: int) -> int:
 def _run(
     phase: int, part: int, start: int, shape: Any, buffers: Any, scratch: Any, slot: int, tile: Array, rule: Any
 ) -> None:
-    (rows, columns), top, in_order = shape, part * PANEL, PHASES[:0]
+    rows, columns = shape
+    top = part * PANEL
+    in_order = PHASES[:0]  # no rows to gather
     down, across, small, gram = scratch[0][slot], scratch[1][slot], scratch[2][slot], scratch[3][slot]
-    x, bottom, wide = _matrix(at(buffers[1], start), shape), min(top + PANEL, rows), rows <= columns
+    x = _matrix(at(buffers[1], start), shape)
+    bottom = min(top + PANEL, rows)
+    wide = rows <= columns
     if phase == PACK:
         pack_rows(down, top // per_word(down), x, in_order, (top, bottom, 0, columns))
         pack_columns(across, part, x, (top, bottom, 0, columns))
     elif phase == GRAM or phase == POLYNOMIAL:  # noqa: SIM109
-        _symmetric_block(phase, part, gram, small if phase == POLYNOMIAL else across if wide else down, tile)
+        short_side = across if wide else down
+        _symmetric_block(phase, part, gram, small if phase == POLYNOMIAL else short_side, tile)
     elif phase == MIRROR:
         edge = min(top + PANEL, len(gram))
         pack_columns(small, part, gram, (top, edge, 0, top))
@@ -146,38 +154,51 @@ def _muon(
             _run(each, part, starts[task], shape, buffers, scratch, thread, tiles[thread], rule)
 
 
-class MuonKernels(CpuBase):
-    def muon(
-        self, flat: Flat, mean: Array, stack: Stack, controls: Array, status: Array, momentum: float, decay: float
-    ) -> None:
-        (lr, _), (_, factor, updates, _, skip) = controls.tolist(), status.tolist()
-        if skip:
-            return
-        count, shape = len(stack.starts), (stack.rows, stack.columns)
-        rule = lr * muon_scale(stack), lr * decay, (1 - momentum) * factor, float(momentum), updates
-        scratch = tuple(self.empty(*each) for each in self._muon_scratch(count, *shape, stack.dtype))
-        rest = shape, (flat.values, flat.gradients, mean, flat.first), scratch, self._scratch(PANEL, PANEL), rule
-        if self._one_a_thread(count, *shape):
-            _muon(self.threads, count, -1, stack.table, *rest)
-            return
-        for i in range(count):
-            for phase in PHASES.tolist():
-                _muon(self.threads, _n_parts(phase, *shape), phase, stack.table[i:], *rest)
+def muon(
+    backend: "CpuBackend",
+    flat: Flat,
+    mean: Array,
+    stack: Stack,
+    controls: Array,
+    status: Array,
+    momentum: float,
+    decay: float,
+) -> None:
+    lr, _ = controls.tolist()
+    _, factor, updates, _, skip = status.tolist()
+    if skip:
+        return
+    count, shape = len(stack.starts), (stack.rows, stack.columns)
+    rule = lr * muon_scale(stack), lr * decay, (1 - momentum) * factor, float(momentum), updates
+    scratch = tuple(backend.empty(*each) for each in _muon_scratch(backend, count, *shape, stack.dtype))
+    rest = shape, (flat.values, flat.gradients, mean, flat.first), scratch, backend.scratch(PANEL, PANEL), rule
+    if _one_a_thread(backend, count, *shape):
+        _muon(backend.threads, count, -1, stack.table, *rest)
+        return
+    for i in range(count):
+        for phase in PHASES.tolist():
+            _muon(backend.threads, _n_parts(phase, *shape), phase, stack.table[i:], *rest)
 
-    def _one_a_thread(self, count: int, rows: int, columns: int) -> bool:
-        return rows * columns <= (LARGE if count >= self.threads else SMALL)
 
-    def _muon_scratch(self, count: int, rows: int, columns: int, dtype: DType) -> list[tuple[tuple[int, ...], DType]]:
-        """X packed down and across, a symmetric matrix packed and plain, and the parts' sums of squares."""
-        slots, short = min(count, self.threads) if self._one_a_thread(count, rows, columns) else 1, min(rows, columns)
-        sides = (columns, rows), (rows, columns), (short, short)
-        packed = [((slots, *panels_shape(count_panels(width), depth, dtype)), dtype) for width, depth in sides]
-        return [*packed, ((slots, short, short), FLOAT32), ((slots, count_panels(rows)), FLOAT32)]
+def _one_a_thread(backend: "CpuBackend", count: int, rows: int, columns: int) -> bool:
+    return rows * columns <= (LARGE if count >= backend.threads else SMALL)
 
-    def update_bytes(self, size: int, stacks: Collection[tuple[int, int, int]], dtype: DType) -> int:
-        # A step keeps a block of each size that it asks for, and a matrix and its transpose ask for the same.
-        sizes = {
-            tuple(sorted(math.prod(shape) * kind.itemsize for shape, kind in self._muon_scratch(*stack, dtype)[:4]))
-            for stack in stacks
-        }
-        return sum(map(sum, sizes))
+
+def _muon_scratch(
+    backend: "CpuBackend", count: int, rows: int, columns: int, dtype: DType
+) -> list[tuple[tuple[int, ...], DType]]:
+    """X packed down and across, a symmetric matrix packed and plain, and the parts' sums of squares."""
+    slots = min(count, backend.threads) if _one_a_thread(backend, count, rows, columns) else 1
+    short = min(rows, columns)
+    sides = (columns, rows), (rows, columns), (short, short)
+    packed = [((slots, *panels_shape(count_panels(width), depth, dtype)), dtype) for width, depth in sides]
+    return [*packed, ((slots, short, short), FLOAT32), ((slots, count_panels(rows)), FLOAT32)]
+
+
+def update_bytes(backend: "CpuBackend", size: int, stacks: Collection[tuple[int, int, int]], dtype: DType) -> int:
+    # A step keeps a block of each size that it asks for, and a matrix and its transpose ask for the same.
+    sizes = {
+        tuple(sorted(math.prod(shape) * kind.itemsize for shape, kind in _muon_scratch(backend, *stack, dtype)[:4]))
+        for stack in stacks
+    }
+    return sum(map(sum, sizes))

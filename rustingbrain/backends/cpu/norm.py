@@ -1,12 +1,16 @@
 """Residual addition with RMSNorm. A row is read twice, the second time from the level 1 cache."""
 
 import math
+from typing import TYPE_CHECKING
 
 from ..operands import FLOAT32, Array
-from .base import CpuBase, or_no_rows, task_rows
 from .launch import kernel
 from .simd import at, load, splat, store, sum_lanes
 from .target import LANES
+from .tasks import by_rows, or_no_rows, row_tasks, task_rows
+
+if TYPE_CHECKING:
+    from . import CpuBackend
 
 
 @kernel
@@ -63,18 +67,20 @@ def _backward(
             store(at(dx, i), j, n, value + load(at(dtotal, i), j, n) if dtotal.size else value)
 
 
-class NormKernels(CpuBase):
-    def rms_norm(self, x: Array, branch: Array | None, gain: Array, eps: float) -> tuple[Array, Array, Array]:
-        total = x if branch is None else self.empty(x.shape, x.dtype)
-        y, scale = self.empty(x.shape, x.dtype), self.empty((len(x),), FLOAT32)
-        self._by_rows(_forward, x, or_no_rows(branch, x), gain, float(eps), total, y, scale)
-        return total, y, scale
+def rms_norm(
+    backend: "CpuBackend", x: Array, branch: Array | None, gain: Array, eps: float
+) -> tuple[Array, Array, Array]:
+    total = x if branch is None else backend.empty(x.shape, x.dtype)
+    y, scale = backend.empty(x.shape, x.dtype), backend.empty((len(x),), FLOAT32)
+    by_rows(backend.threads, _forward, x, or_no_rows(branch, x), gain, float(eps), total, y, scale)
+    return total, y, scale
 
-    def rms_norm_backward(
-        self, dy: Array, dtotal: Array | None, total: Array, scale: Array, gain: Array, dgain: Array | None
-    ) -> Array:
-        dx, dgains = self.empty(dy.shape, dy.dtype), self.empty((self._row_tasks(dy)[0], len(gain)), FLOAT32)
-        self._by_rows(_backward, dy, or_no_rows(dtotal, dy), total, scale, gain, dx, dgains)
-        if dgain is not None:
-            dgain += dgains.sum(axis=0)
-        return dx
+
+def rms_norm_backward(
+    backend: "CpuBackend", dy: Array, dtotal: Array | None, total: Array, scale: Array, gain: Array, dgain: Array | None
+) -> Array:
+    dx, dgains = backend.empty(dy.shape, dy.dtype), backend.empty((row_tasks(dy)[0], len(gain)), FLOAT32)
+    by_rows(backend.threads, _backward, dy, or_no_rows(dtotal, dy), total, scale, gain, dx, dgains)
+    if dgain is not None:
+        dgain += dgains.sum(axis=0)
+    return dx

@@ -1,7 +1,7 @@
-"""Lays a matrix out as the right operand of a product: *panels* of PANEL columns, each contiguous along the depth.
+"""Lays a matrix out as the right operand of a GEMM: *panels* of PANEL columns, each contiguous along the depth.
 
 Packed memory is [panels, words, PANEL words]. In bfloat16 a word holds two neighbours along the depth, and an odd
-depth ends in a zero. Columns past the matrix's edge hold finite junk, which no product stores.
+depth ends in a zero. Columns past the matrix's edge hold finite junk, which no GEMM stores.
 """
 
 from typing import Any

@@ -11,7 +11,6 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numba
@@ -21,13 +20,12 @@ from numba.core import types
 from numba.extending import intrinsic
 
 from ...checks import whole_number
+from .. import cgroups
 from ..operands import Array
 from . import simd
 from .jit import compile_cached, helper
 from .simd import I64, at
 from .target import PAUSE
-
-CGROUP = Path("/sys/fs/cgroup")
 
 # Places on the board that the threads share. BUSY, which they all write, has a cache line to itself.
 OFFERS, JOB, WORKER, N_THREADS, GIVE_WAY, CLOSED, BUSY, PLACE = 0, 1, 2, 3, 4, 5, 24, 40
@@ -40,17 +38,10 @@ PATIENCE = 10000
 
 def usable_threads(asked: int | None) -> int:
     """Numba counts the cores in the process's affinity mask; a container's quota may allow fewer."""
-    most = numba.config.NUMBA_NUM_THREADS
+    cores = numba.config.NUMBA_NUM_THREADS
     if asked is not None:
-        return min(whole_number("threads", asked), most)
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroup v2, v1
-        try:
-            quota, period = (int(word) for name in files for word in (CGROUP / name).read_text().split())
-        except (OSError, ValueError):  # no such controller, or "max"
-            continue
-        if quota > 0:
-            return min(most, max(1, quota // period))
-    return most
+        return min(whole_number("threads", asked), cores)
+    return max(1, int(min([cores, *cgroups.cpu_limits()])))
 
 
 @intrinsic

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ..base import Backend
 from ..operands import Array
 from . import memory
 from .jit import compile_cached
@@ -23,13 +24,25 @@ COUNTERS, N_THREADS, N_TASKS, WORKER = range(4)
 COUNTER_WORDS = 16
 """From one thread's counter of tasks to the next, so that no two lie in one cache line."""
 
+NOT_IN_DECODING = frozenset(
+    {"describe", "datasheet_flops", "peak_memory", "connect", "repeatable", "decoding", "transient", "quantized"}
+    | {"cross_entropy", "row_loss", "vocabulary_loss", "clip_gradient", "sgd", "adamw", "muon", "update_bytes"}
+)
+
+
+def may_run_in_decoding(method: str) -> bool:
+    """Whether a decoding step could call the backend's method of this name."""
+    if method.startswith("_") or method.endswith("_backward"):
+        return False
+    return hasattr(Backend, method) and method not in NOT_IN_DECODING
+
 
 class Recording:
     """Jobs, which hold bare addresses, and the arrays that must outlive them."""
 
     def __init__(self) -> None:
         self.jobs: list[Array] = []
-        self.spoiled = False
+        self.incomplete = False
         """Something other than a kernel computed, which a replay would leave out."""
         self._kept: list[Array] = []
 
@@ -54,7 +67,7 @@ class Recording:
 
 class _State(threading.local):
     decoding = False
-    """In a decoding step, whose products read weights as they lie."""
+    """In a decoding step, whose matmuls read the weights unpacked."""
     transient = False
     """In a pass that leaves no packed weights behind."""
     recording: Recording | None = None
@@ -74,6 +87,12 @@ def setting(**values: Any) -> Iterator[None]:
         vars(state).update(before)
 
 
+def give_up_recording() -> None:
+    """For code that computes without a launch. The step that it is part of will run from Python every time."""
+    if state.recording:
+        state.recording.incomplete = True
+
+
 def _play(board: Array, n_threads: int, jobs: Array, first: int, counters: Array) -> None:
     for i in range(len(jobs)):
         for word in range(0, JOB_WORDS // 2, 8):  # the weights have pushed the jobs out of the cache
@@ -90,12 +109,14 @@ class Replay:
     """The first call runs `step` and, with `record`, notes its launches. All later ones replay those."""
 
     def __init__(self, step: Callable[..., None], record: bool) -> None:
-        self._step, self._to_record = memory.recycling(step), record
+        self._step = memory.recycling(step)
+        self._to_record = record
         self._inputs: list[Array] = []
         self._played: tuple[Any, ...] = ()
 
     def __call__(self, *host: np.ndarray) -> None:
-        self._inputs = self._inputs or [np.empty(x.shape, x.dtype) for x in host]
+        if not self._inputs:
+            self._inputs = [np.empty(x.shape, x.dtype) for x in host]
         for target, x in zip(self._inputs, host, strict=True):
             target[...] = x
         if self._played:
@@ -105,9 +126,10 @@ class Replay:
         with setting(decoding=True, recording=recording):
             self._step(*self._inputs)
         self._to_record = False
-        if recording and not recording.spoiled and all(job[WORKER] for job in recording.jobs):
+        if recording and not recording.incomplete and all(job[WORKER] for job in recording.jobs):
             jobs = np.stack(recording.jobs)
             n_threads = int(jobs[:, N_THREADS].max())
             counters = memory.zeros((n_threads * COUNTER_WORDS,), np.int64)
             jobs[:, COUNTERS] = counters.ctypes.data
-            self._recording, self._played = recording, (n_threads, jobs, jobs.ctypes.data, counters)
+            self._recording = recording  # which keeps the jobs' arrays alive
+            self._played = n_threads, jobs, jobs.ctypes.data, counters

@@ -1,13 +1,18 @@
 """Which experts each token goes to."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from ..operands import FLOAT32, Array, DType, RouterLoss, Routing
-from .base import CpuBase, task_rows
 from .launch import kernel
 from .loss import exponentials
 from .simd import at, load, store
 from .target import LANES
+from .tasks import task_rows
+
+if TYPE_CHECKING:
+    from . import CpuBackend
 
 TASK_TOKENS = 128
 
@@ -69,7 +74,8 @@ def _backward(
     scratch: Array,
 ) -> None:
     """One sequence a task, since the balance loss is by sequence."""
-    (logits, experts, slots, gates, renormalise), (targets, seq_len, balance, z) = routing, loss
+    logits, experts, slots, gates, renormalise = routing
+    targets, seq_len, balance, z = loss
     n, k = logits.shape[1], experts.shape[1]
     weights, counts, result = at(scratch, thread, 0), at(scratch, thread, 1), at(scratch, thread, 2)
     for expert in range(n):
@@ -99,28 +105,30 @@ def _backward(
             store(at(dlogits, token), j, n, load(result, j, n))
 
 
-class RoutingKernels(CpuBase):
-    def route(self, logits: Array, k: int, renormalise: bool) -> Routing:
-        n_tokens, n_experts = logits.shape
-        experts, slots = (self.empty((n_tokens, k), np.int32) for _ in range(2))
-        token_gates, gates = self.empty((n_tokens, k), FLOAT32), self.empty((n_tokens * k,), FLOAT32)
-        tokens, offsets = self.empty((n_tokens * k,), np.int32), self.empty((n_experts + 1,), np.int32)
-        scratch = self._scratch(n_experts)
-        _choose(self.threads, -(-n_tokens // TASK_TOKENS), logits, renormalise, experts, token_gates, scratch)
-        _sort(1, 1, experts, token_gates, slots, tokens, offsets, gates)
-        return Routing(logits, experts, slots, tokens, offsets, gates, renormalise)
+def route(backend: "CpuBackend", logits: Array, k: int, renormalise: bool) -> Routing:
+    n_tokens, n_experts = logits.shape
+    experts, slots = (backend.empty((n_tokens, k), np.int32) for _ in range(2))
+    token_gates, gates = backend.empty((n_tokens, k), FLOAT32), backend.empty((n_tokens * k,), FLOAT32)
+    tokens, offsets = backend.empty((n_tokens * k,), np.int32), backend.empty((n_experts + 1,), np.int32)
+    scratch = backend.scratch(n_experts)
+    _choose(backend.threads, -(-n_tokens // TASK_TOKENS), logits, renormalise, experts, token_gates, scratch)
+    _sort(1, 1, experts, token_gates, slots, tokens, offsets, gates)
+    return Routing(logits, experts, slots, tokens, offsets, gates, renormalise)
 
-    def route_backward(self, dgates: Array, routing: Routing, loss: RouterLoss | None, dtype: DType) -> Array:
-        n_tokens, n_experts = routing.logits.shape
-        loss = loss or RouterLoss(np.empty(0, np.int32), TASK_TOKENS, 0, 0)
-        dlogits = self.empty((n_tokens, n_experts), dtype)
-        _backward(
-            self.threads,
-            -(-n_tokens // loss.seq_len),
-            dgates,
-            (routing.logits, routing.experts, routing.slots, routing.gates, routing.renormalise),
-            (loss.targets, loss.seq_len, float(loss.balance), float(loss.z)),
-            dlogits,
-            self._scratch(3, n_experts),
-        )
-        return dlogits
+
+def route_backward(
+    backend: "CpuBackend", dgates: Array, routing: Routing, loss: RouterLoss | None, dtype: DType
+) -> Array:
+    n_tokens, n_experts = routing.logits.shape
+    loss = loss or RouterLoss(np.empty(0, np.int32), TASK_TOKENS, 0, 0)
+    dlogits = backend.empty((n_tokens, n_experts), dtype)
+    _backward(
+        backend.threads,
+        -(-n_tokens // loss.seq_len),
+        dgates,
+        (routing.logits, routing.experts, routing.slots, routing.gates, routing.renormalise),
+        (loss.targets, loss.seq_len, float(loss.balance), float(loss.z)),
+        dlogits,
+        backend.scratch(3, n_experts),
+    )
+    return dlogits

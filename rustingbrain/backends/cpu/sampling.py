@@ -1,16 +1,18 @@
 """Draws tokens. Nothing is sorted: a cut among the logits is found by bisection, a pass over them for each bit."""
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..operands import BANNED, SEEN, Array, Sampling
-from .base import CpuBase
 from .jit import helper
 from .launch import kernel
 from .simd import at, exp, if_at_most, keep_lanes, load, max_lane, maximum, splat, store, sum_lanes
 from .target import LANES
+
+if TYPE_CHECKING:
+    from . import CpuBackend
 
 INFINITY_BITS = 0x7F800000
 SPAN = 16 * LANES
@@ -29,7 +31,7 @@ def _within(gaps: Any, amounts: Any, n: int, reach: float) -> float:
 
 
 @helper
-def _least_reach(gaps: Any, amounts: Any, n: int, wanted: float) -> Any:
+def _min_reach(gaps: Any, amounts: Any, n: int, wanted: float) -> Any:
     """The least reach within which lies `wanted`. Floats that are not negative are ordered as their bits are."""
     low, high = 0, INFINITY_BITS
     while low < high:
@@ -91,12 +93,12 @@ def _pick(logits: Any, marks: Any, n: int, settings: Any, share: float, scratch:
     for j in range(0, padded, LANES):
         store(gaps, j, padded, peak - load(gaps, j, padded))
         store(weights, j, padded, 1)
-    reach = _least_reach(gaps, weights, padded, top_k) if top_k < n else math.inf
+    reach = _min_reach(gaps, weights, padded, top_k) if top_k < n else math.inf
     for j in range(0, padded, LANES):
         gap = load(gaps, j, padded)
         store(weights, j, padded, if_at_most(gap, reach, exp(gap * -sharpness), 0))
     if top_p < 1:
-        reach = _least_reach(gaps, weights, padded, top_p * _within(gaps, weights, padded, math.inf))
+        reach = _min_reach(gaps, weights, padded, top_p * _within(gaps, weights, padded, math.inf))
     for j in range(0, padded if top_p < 1 or min_p else 0, LANES):
         weight = if_at_most(load(gaps, j, padded), reach, load(weights, j, padded), 0)
         store(weights, j, padded, if_at_most(min_p, weight, weight, 0))
@@ -113,9 +115,12 @@ def _sample(
         marks[task, token] = SEEN
 
 
-class SamplingKernels(CpuBase):
-    def sample(self, logits: Array, marks: Array, shares: Array, sampling: Sampling, tokens: Array) -> None:
-        rows, vocab = logits.shape
-        numbers = sampling.sharpness, min(sampling.top_k or vocab, vocab), sampling.top_p, sampling.min_p
-        settings = tuple(map(float, (*numbers, sampling.repetition_penalty)))
-        _sample(self.threads, rows, logits, marks, shares, settings, tokens, self._scratch(2, -(-vocab // SPAN) * SPAN))
+def sample(
+    backend: "CpuBackend", logits: Array, marks: Array, shares: Array, sampling: Sampling, tokens: Array
+) -> None:
+    rows, vocab = logits.shape
+    numbers = sampling.sharpness, min(sampling.top_k or vocab, vocab), sampling.top_p, sampling.min_p
+    settings = tuple(map(float, (*numbers, sampling.repetition_penalty)))
+    _sample(
+        backend.threads, rows, logits, marks, shares, settings, tokens, backend.scratch(2, -(-vocab // SPAN) * SPAN)
+    )

@@ -1,4 +1,4 @@
-"""The inner loop of every matrix product on the CPU, generated for float32 and bfloat16 and for each edge size.
+"""The inner loop of every GEMM on the CPU, generated for float32 and bfloat16 and for each edge size.
 
 It multiplies rows of A by one *panel* of B (see packing.py). Depth is counted in 32-bit *words*: one float32, or two
 bfloat16 neighbours. Each step loads a row of the panel, broadcasts one word from each of A's rows, and adds their
@@ -59,10 +59,10 @@ def multiply_add(builder: Any, total: Any, a: Any, b: Any, paired: bool) -> Any:
     return total
 
 
-def _emit_tile(builder: Any, p: Any, first: Any, n_rows: int, n_vectors: int, paired: bool, narrow: bool) -> None:
+def _emit_tile(builder: Any, p: Any, first: Any, n_rows: int, n_vectors: int, paired: bool, to_bfloat16: bool) -> None:
     rows = [builder.add(first, I64(i)) for i in range(n_rows)]
     sums = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(n_vectors)] for _ in rows]
-    out_vector = LANES * (2 if narrow else 4)
+    out_vector = LANES * (2 if to_bfloat16 else 4)
     for row in rows:
         for byte in range(0, n_vectors * out_vector, LINE):
             simd.fetch(builder, _pointer(builder, p.out, (row, p.out_row), (1, byte)), level=1)
@@ -97,12 +97,12 @@ def _emit_tile(builder: Any, p: Any, first: Any, n_rows: int, n_vectors: int, pa
                 builder.store(builder.fadd(builder.load(total), start), total)
     for row, row_sums in zip(rows, sums, strict=True):
         for j, (total, count) in enumerate(zip(row_sums, counts, strict=True)):
-            value = simd.narrowed(builder, builder.load(total)) if narrow else builder.load(total)
+            value = simd.narrowed(builder, builder.load(total)) if to_bfloat16 else builder.load(total)
             simd.write(builder, _pointer(builder, p.out, (row, p.out_row), (j, out_vector)), value, count)
 
 
 @intrinsic(prefer_literal=True)
-def _tiles(_: Any, paired: Any, narrow: Any, arguments: Any) -> Any:
+def _tiles(_: Any, paired: Any, to_bfloat16: Any, arguments: Any) -> Any:
     """Pick the tile as wide as the columns, then cover the rows with the tallest tiles that fit."""
 
     def codegen(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
@@ -116,25 +116,27 @@ def _tiles(_: Any, paired: Any, narrow: Any, arguments: Any) -> Any:
                     count = builder.sdiv(builder.sub(p.rows, done), I64(n_rows))
                     with cgutils.for_range(builder, count) as loop:
                         first = _offset(builder, done, (loop.index, n_rows))
-                        _emit_tile(builder, p, first, n_rows, n_vectors, paired.literal_value, narrow.literal_value)
+                        _emit_tile(
+                            builder, p, first, n_rows, n_vectors, paired.literal_value, to_bfloat16.literal_value
+                        )
                     done = _offset(builder, done, (count, n_rows))
 
-    return types.void(paired, narrow, arguments), codegen
+    return types.void(paired, to_bfloat16, arguments), codegen
 
 
-def _symbol(paired: bool, narrow: bool) -> str:
-    return f"rustingbrain_multiply_{'bf16' if paired else 'f32'}_to_{'bf16' if narrow else 'f32'}"
+def _symbol(paired: bool, to_bfloat16: bool) -> str:
+    return f"rustingbrain_multiply_{'bf16' if paired else 'f32'}_to_{'bf16' if to_bfloat16 else 'f32'}"
 
 
-def _compile(paired: bool, narrow: bool) -> Any:
+def _compile(paired: bool, to_bfloat16: bool) -> Any:
     """Kernels call the tiles by name, so that this much code is not compiled again into each of them."""
 
     def tiles(a, b, c, d, e, f, g, h, i, j, k, m, n):  # type: ignore[no-untyped-def]
-        _tiles(paired, narrow, (a, b, c, d, e, f, g, h, i, j, k, m, n))
+        _tiles(paired, to_bfloat16, (a, b, c, d, e, f, g, h, i, j, k, m, n))
 
     signature = types.void(*[types.int64] * len(_ARGUMENTS))
-    compiled = compile_cached(tiles, _symbol(paired, narrow), lambda cache: numba.cfunc(signature, cache=cache))
-    llvmlite.binding.add_symbol(_symbol(paired, narrow), compiled.address)
+    compiled = compile_cached(tiles, _symbol(paired, to_bfloat16), lambda cache: numba.cfunc(signature, cache=cache))
+    llvmlite.binding.add_symbol(_symbol(paired, to_bfloat16), compiled.address)
     return compiled
 
 

@@ -1,16 +1,19 @@
 """Gradient clipping and the optimisers: each one pass over the flat buffers, which also zeroes the gradient."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..host import Rule
 from ..operands import Array, Flat
-from .base import CpuBase, or_nothing
 from .launch import kernel
 from .rounding import store_moment
 from .simd import at, keep_lanes, load, splat, sqrt, store, sum_lanes
 from .target import LANES
+from .tasks import or_nothing
+
+if TYPE_CHECKING:
+    from . import CpuBackend
 
 SPAN = 1 << 14
 """Elements in a task. Few enough that a float32 sum over them loses nothing that matters."""
@@ -27,7 +30,8 @@ def _squares(task: int, thread: int, gradients: Array, sums: Array) -> None:
 
 @kernel
 def _descend(task: int, thread: int, flat: Any, mean: Array, square: Array, rule: Any) -> None:
-    (values, gradients, n_decayed, first), n = flat, min((task + 1) * SPAN, len(flat[0]))
+    values, gradients, n_decayed, first = flat
+    n = min((task + 1) * SPAN, len(values))
     rate, shrink, add_mean, keep_mean, updates, add_square, keep_square, eps = rule
     for j in range(task * SPAN, n, LANES):
         gradient = load(at(gradients), j, n)
@@ -45,12 +49,13 @@ def _descend(task: int, thread: int, flat: Any, mean: Array, square: Array, rule
         store(at(values), j, n, value - (direction * rate + value * decay))
 
 
-class UpdateKernels(CpuBase):
-    def _sum_of_squares(self, gradients: Array) -> float:
-        sums = np.empty(-(-len(gradients) // SPAN))
-        _squares(self.threads, len(sums), gradients, sums)
-        return float(np.add.reduce(sums))
+def sum_of_squares(backend: "CpuBackend", gradients: Array) -> float:
+    sums = np.empty(-(-len(gradients) // SPAN))
+    _squares(backend.threads, len(sums), gradients, sums)
+    return float(np.add.reduce(sums))
 
-    def _apply(self, flat: Flat, mean: Array | None, square: Array | None, rule: Rule) -> None:
-        buffers, n_tasks = (flat.values, flat.gradients, flat.n_decayed, flat.first), -(-len(flat.values) // SPAN)
-        _descend(self.threads, n_tasks, buffers, or_nothing(mean), or_nothing(square), tuple(map(float, rule)))
+
+def apply_rule(backend: "CpuBackend", flat: Flat, mean: Array | None, square: Array | None, rule: Rule) -> None:
+    buffers = flat.values, flat.gradients, flat.n_decayed, flat.first
+    n_tasks = -(-len(flat.values) // SPAN)
+    _descend(backend.threads, n_tasks, buffers, or_nothing(mean), or_nothing(square), tuple(map(float, rule)))

@@ -1,4 +1,4 @@
-"""Weights as right operands, and when to keep them so."""
+"""Packs weights for a GEMM, and decides when to cache the packed copy."""
 
 from weakref import WeakKeyDictionary
 
@@ -17,26 +17,32 @@ _reused: WeakKeyDictionary[Weight, set[tuple[DType, bool]]] = WeakKeyDictionary(
 
 
 def worth_keeping(rows: int, dtype: DType, in_step: bool, stored: DType = FLOAT32) -> bool:
-    """A form as large as the `stored` weight doubles a model's size, so only products with few rows keep those."""
-    return (rows < MANY_ROWS and dtype.itemsize < stored.itemsize) or (rows < FEW_ROWS and not in_step)
+    """Whether to cache a packed weight. One as large as the `stored` weight doubles the model, so that is rarer."""
+    if dtype.itemsize < stored.itemsize:
+        return rows < MANY_ROWS
+    return rows < FEW_ROWS and not in_step
 
 
 def packed_weight(threads: int, weight: Weight, x: Array, forward: bool) -> Array:
-    """weight.T (forward) or weight, packed for products with x.
+    """weight.T (forward) or weight, packed for a GEMM with x.
 
-    A form that is used once an update is packed into cache, used, and dropped. One that has ever been wanted twice
-    (by micro-batches, chunks of the loss, or inference) is from then on kept until the weight changes, if worth it.
+    A weight that is used once between updates is packed, used while it is in the processor's cache, and dropped. Once
+    it has been used twice (by gradient accumulation, chunks of the loss, or inference), the packed copy is cached
+    until the weight changes, if the batch is so small that packing would be a large part of the matmul.
     """
     if isinstance(weight, Int8Weight):
         return pack_int8(threads, weight, x.dtype)
     key = x.dtype, forward
     packed = weight.layouts.get(key)
-    if packed is None:
-        if key in weight.layouts:
-            _reused.setdefault(weight, set()).add(key)
-        stack = weight.value.reshape(-1, *weight.value.shape[-2:])
-        packed = (pack_transposed if forward else pack_stack)(threads, stack, x.dtype)
-        worth_it = worth_keeping(len(x) // len(stack), x.dtype, memory.in_step(), stack.dtype)
-        if not state.transient:
-            weight.layouts[key] = packed if worth_it and key in _reused.get(weight, ()) else None
+    if packed is not None:
+        return packed
+    if key in weight.layouts:  # as None, which notes an earlier use
+        _reused.setdefault(weight, set()).add(key)
+    stack = weight.value.reshape(-1, *weight.value.shape[-2:])
+    pack = pack_transposed if forward else pack_stack
+    packed = pack(threads, stack, x.dtype)
+    if not state.transient:
+        reused = key in _reused.get(weight, ())
+        keep = reused and worth_keeping(len(x) // len(stack), x.dtype, memory.in_step(), stack.dtype)
+        weight.layouts[key] = packed if keep else None
     return packed

@@ -1,20 +1,22 @@
-"""The key/value cache, and attention for one new token a sequence. The cache is read as it lies, with no packing.
+"""Attention for one new token a sequence. The key/value cache is read in place, with no packing.
 
 A task takes a run of positions for all heads, so it reads one stretch of memory, once. A second kernel joins the runs.
 """
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..operands import FLOAT32, Array, Heads
-from .base import CpuBase, task_rows
-from .dots import COLUMNS, dot_tile
+from .gemv import COLUMNS, dot_tile
 from .jit import helper
 from .launch import kernel
 from .loss import exponentials
 from .memory import LINE
-from .simd import at, load, prefetch, splat, store, sum_lanes
+from .simd import at, load, prefetch, splat, store
 from .target import LANES
+
+if TYPE_CHECKING:
+    from . import CpuBackend
 
 RUN = 64
 """Positions in a run. Runs start at multiples of it, so no sum depends on the batch, the capacity or the threads."""
@@ -22,29 +24,6 @@ TASKS_PER_THREAD = 4
 
 Shape = tuple[int, int, int, int]
 """n_heads, group, head_dim, window."""
-
-
-@kernel
-def _store(task: int, thread: int, size: int, qkv: Array, positions: Array, cache: Array) -> None:
-    n, seq_len = cache.shape[2], len(qkv) // len(cache)
-    for i in task_rows(task, size, len(qkv)):
-        for j in range(0, n, LANES):
-            store(at(cache, i // seq_len, positions[i]), j, n, load(at(qkv, i, qkv.shape[1] - n), j, n))
-
-
-@kernel
-def _norm_heads(
-    task: int, thread: int, size: int, qkv: Array, gains: tuple[Array, Array], eps: float, n_heads: int, n_normed: int
-) -> None:
-    n = len(gains[0])
-    for i in task_rows(task, size, len(qkv)):
-        for head in range(n_normed):
-            x, gain, squares = at(qkv, i, head * n), at(gains[0 if head < n_heads else 1]), splat(0)
-            for j in range(0, n, LANES):
-                squares += load(x, j, n) * load(x, j, n)
-            factor = 1 / math.sqrt(sum_lanes(squares) / n + eps)
-            for j in range(0, n, LANES):
-                store(x, j, n, load(x, j, n) * factor * load(gain, j, n))
 
 
 @helper
@@ -73,9 +52,12 @@ def _attend_run(qkv: Array, sequence: int, entries: Array, shape: Shape, scores:
 
     Meanwhile it fetches the next run, a few lines at a time.
     """
-    (n_heads, group, n, _), (count, width) = shape, entries.shape
-    lines, line = COLUMNS * width * entries.itemsize // (LINE * n_heads) + 1, LINE // entries.itemsize
-    scale, fetched = 1 / math.sqrt(n), 0
+    n_heads, group, n, _ = shape
+    count, width = entries.shape
+    lines = COLUMNS * width * entries.itemsize // (LINE * n_heads) + 1
+    line = LINE // entries.itemsize
+    scale = 1 / math.sqrt(n)
+    fetched = 0
     for head in range(n_heads):
         q, weights, column = at(qkv, sequence, head * n), at(scores, head), head // group * n
         for i in range(0, count, COLUMNS):
@@ -118,7 +100,8 @@ def _attend(
 @kernel
 def _join(task: int, thread: int, positions: Array, shape: Shape, runs: Array, y: Array, scratch: Array) -> None:
     n_heads, _, n, window = shape
-    (sequence, head), shares = divmod(task, n_heads), at(scratch, thread)
+    sequence, head = divmod(task, n_heads)
+    shares = at(scratch, thread)
     first, stop = _seen(positions[sequence], window)
     n_runs = (stop - 1) // RUN - first // RUN + 1
     for run in range(n_runs):
@@ -131,21 +114,15 @@ def _join(task: int, thread: int, positions: Array, shape: Shape, runs: Array, y
         store(at(y, sequence, head * n), j, n, mixed / total)
 
 
-class CacheKernels(CpuBase):
-    def norm_heads(self, qkv: Array, q_gain: Array, k_gain: Array, eps: float, heads: Heads) -> None:
-        self._by_rows(_norm_heads, qkv, (q_gain, k_gain), float(eps), heads.n_heads, heads.n_heads + heads.n_kv_heads)
-
-    def store_kv(self, qkv: Array, positions: Array, cache: Array, heads: Heads) -> None:
-        self._by_rows(_store, qkv, positions, cache)
-
-    def cached_attention(self, qkv: Array, positions: Array, cache: Array, heads: Heads) -> Array:
-        batch, window = len(qkv), min(heads.window or cache.shape[1], cache.shape[1])
-        shape, most_runs = (heads.n_heads, heads.group, heads.head_dim, window), -(-window // RUN) + 1
-        y = self.empty((batch, heads.q_width), qkv.dtype)
-        runs = self.empty((batch, most_runs, heads.n_heads, heads.head_dim + 1), FLOAT32)
-        parts = min(-(-TASKS_PER_THREAD * self.threads // batch), most_runs)
-        _attend(
-            self.threads, batch * parts, parts, qkv, positions, cache, shape, runs, self._scratch(heads.n_heads, RUN)
-        )
-        _join(self.threads, batch * heads.n_heads, positions, shape, runs, y, self._scratch(most_runs))
-        return y
+def cached_attention(backend: "CpuBackend", qkv: Array, positions: Array, cache: Array, heads: Heads) -> Array:
+    batch, window = len(qkv), min(heads.window or cache.shape[1], cache.shape[1])
+    shape = heads.n_heads, heads.group, heads.head_dim, window
+    max_runs = -(-window // RUN) + 1
+    y = backend.empty((batch, heads.q_width), qkv.dtype)
+    runs = backend.empty((batch, max_runs, heads.n_heads, heads.head_dim + 1), FLOAT32)
+    parts = min(-(-TASKS_PER_THREAD * backend.threads // batch), max_runs)
+    _attend(
+        backend.threads, batch * parts, parts, qkv, positions, cache, shape, runs, backend.scratch(heads.n_heads, RUN)
+    )
+    _join(backend.threads, batch * heads.n_heads, positions, shape, runs, y, backend.scratch(max_runs))
+    return y

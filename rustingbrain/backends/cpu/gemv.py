@@ -1,4 +1,4 @@
-"""Products of a few rows with weights as they lie, in float32, bfloat16 or int8, as fast as memory delivers them.
+"""GEMV: a few rows times unpacked weights, in float32, bfloat16 or int8, as fast as memory delivers them.
 
 Lanes run along the depth, so nothing is packed. Each result is summed in one order whatever rows it is computed with,
 so a sequence decodes to the same bits in any batch.
@@ -13,12 +13,12 @@ from numba.extending import intrinsic
 
 from ..operands import GROUP, Array, DType, Int8Weight, Weight
 from . import memory, simd
-from .base import NOTHING
 from .launch import kernel
 from .memory import LINE
 from .packing import NO_ROWS, count_blocks, find_block
 from .simd import FLOATS, FUSE, HALVES, I64, WORDS, at, load, store
 from .target import LANES, TILE_VECTORS
+from .tasks import NOTHING
 from .tile import multiply_add
 
 COLUMNS = 4
@@ -67,11 +67,9 @@ def _totals(builder: Any, sums: list[Any]) -> Any:
 
 def _fetcher(builder: Any, first: Any, length: Any, turn: Any, n_xs: int, itemsize: int) -> Callable[[], None]:
     """Emits the next fetch of later weights. The tiles that read the same rows share those, so they never pause."""
-    (before, n_all), size, least = (
-        cgutils.unpack_tuple(builder, turn),
-        builder.mul(length, I64(COLUMNS)),
-        I64(AHEAD // itemsize),
-    )
+    before, n_all = cgutils.unpack_tuple(builder, turn)
+    size = builder.mul(length, I64(COLUMNS))
+    least = I64(AHEAD // itemsize)
     lead = builder.select(builder.icmp_signed("<", size, least), least, size)
     ahead = cgutils.alloca_once_value(builder, builder.add(lead, builder.udiv(builder.mul(size, before), n_all)))
     pace = builder.udiv(I64(LINE // itemsize * n_xs), n_all)
@@ -139,7 +137,7 @@ def dot_tile(_: Any, xs: Any, matrix: Any, depth: Any, turn: Any, out: Any) -> A
 
 
 @kernel
-def _dots(
+def _gemv(
     task: int,
     thread: int,
     size: int,
@@ -151,10 +149,13 @@ def _dots(
     bias: Array,
     sums: Array,
 ) -> None:
-    (weights, scales), depth, width = stored, x.shape[1], out.shape[1]
-    block, left = divmod(task, (width + size - 1) // size)
-    (segment, top, bottom), left = find_block(offsets, block, BLOCK_ROWS), left * size
-    n, count = min(size, width - left), bottom - top
+    weights, scales = stored
+    depth, width = x.shape[1], out.shape[1]
+    block, group = divmod(task, (width + size - 1) // size)
+    segment, top, bottom = find_block(offsets, block, BLOCK_ROWS)
+    left = group * size
+    n = min(size, width - left)
+    count = bottom - top
 
     def row(i: int) -> Any:
         return at(x, rows[top + i] if rows.size else top + i)
@@ -176,7 +177,7 @@ def _dots(
 
 
 def _stored(weight: Weight, dtype: DType) -> tuple[Array, Array]:
-    """The weights as one matrix, and their scales. Wider ones are rounded once, which halves what each step reads."""
+    """The weights as one matrix, and their scales. Masters are rounded once, which halves what each step reads."""
     if isinstance(weight, Int8Weight):
         return weight.codes.reshape(len(weight.codes), -1), weight.scales
     matrix = weight.value.reshape(-1, weight.shape[-1])
@@ -189,7 +190,7 @@ def _stored(weight: Weight, dtype: DType) -> tuple[Array, Array]:
     return matrix, NOTHING[None]
 
 
-def dots(
+def gemv(
     threads: int, out: Array, x: Array, weight: Weight, offsets: Array, rows: Array = NO_ROWS, bias: Array = NOTHING
 ) -> Array:
     """out = x[rows] @ its segment's matrix.T + bias."""
@@ -197,5 +198,5 @@ def dots(
     size = min(-(-TASK_BYTES // (stored[0].strides[0] * LANES)) * LANES, TASK_COLUMNS)
     n_tasks = min(len(out), count_blocks(offsets, BLOCK_ROWS)) * -(-out.shape[1] // size)
     sums = memory.scratch(threads, (min(len(out), BLOCK_ROWS), TASK_COLUMNS))
-    _dots(threads, n_tasks, size, out, x, rows, offsets, stored, bias, sums)
+    _gemv(threads, n_tasks, size, out, x, rows, offsets, stored, bias, sums)
     return out
