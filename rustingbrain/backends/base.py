@@ -38,9 +38,14 @@ _ALWAYS_ACTIVE = nullcontext()
 class BackendUnavailableError(RuntimeError):
     """A GPU backend cannot run on this machine. The message says why, and what to install."""
 
-    def __init__(self, reason: str, advice: str = "") -> None:
+    def __init__(self, reason: str, advice: str | Callable[[], str] = "") -> None:
         super().__init__(reason, advice)
-        self.reason, self.advice = reason, advice
+        self.reason = reason
+        self._advice = advice
+
+    @property
+    def advice(self) -> str:
+        return self._advice() if callable(self._advice) else self._advice
 
     def __str__(self) -> str:
         return f"No usable GPU: {self.reason}. {self.advice}".strip()

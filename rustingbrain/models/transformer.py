@@ -1,5 +1,6 @@
 """The language model's architecture."""
 
+import copy
 import math
 from collections.abc import Callable
 from typing import Any
@@ -102,6 +103,12 @@ class Transformer(Layers, nn.Model):
         nn.Model.__init__(self, backend, precision, seed, threads, weights, quantize=quantize)
         self._rope_tables: dict[int, Array] = {}
         self._indices: dict[tuple[int, ...], Array] = {}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Transformer":
+        twin = memo[id(self)] = object.__new__(type(self))
+        with self.backend.active():  # copying an array is work on the device
+            vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
 
     def hidden(self, run: Pass, ids: Array, positions: Positions) -> Tensor:
         """What the head sees, for flat ids."""

@@ -105,11 +105,17 @@ def test_capture_refuses_the_host_and_recovers(backend, work):
 
 
 def test_replay_over_freed_memory_is_a_fault(backend):
-    arrays = [backend.zeros((2,))]
+    with backend.xp.cuda.using_allocator(backend.xp.get_default_memory_pool().malloc):  # which no graph retains
+        arrays = [backend.xp.zeros((2,))]
     graph = backend.device.capture(lambda: arrays[0].fill(1))
     arrays.clear()
     with pytest.raises(Fault, match="freed or reused"):
         graph.launch()
+
+
+def test_no_context_is_made_on_another_card(backend):
+    with pytest.raises(Fault, match="card 0, which this process was not given"):
+        backend.xp.cuda.runtime.setDevice(0)
 
 
 def test_a_pinned_buffer_cannot_be_refilled_too_early(backend, monkeypatch):

@@ -37,6 +37,10 @@ class CupyBackend(PortableBackend):
         elif device.card.capability < OLDEST_BFLOAT16:
             self.precisions = ("float32", "float64")
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "CupyBackend":
+        """A copy of a model stays on the same card and stream."""
+        return self
+
     def describe(self) -> str:
         card, versions = self.device.card, ", ".join(f"{name} {version}" for name, version in self.versions.items())
         return (

@@ -7,12 +7,12 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...extras import install_line
 from ..base import BackendUnavailableError
 from ..collectives import Collectives, Owned
 from ..operands import BFLOAT16, FLOAT32, FLOAT64, Array, accumulation_dtype
@@ -54,13 +54,40 @@ class Matrices(NamedTuple):
     batch_stride: int
 
 
-@dataclass(eq=False)
-class Graph:
-    """Recorded work, and the memory that its temporaries lie in."""
+class Allocation:
+    """Owns a block of the pool for the arrays in it. CuPy's own owners cannot be listed or weakly referenced."""
 
-    launch: Callable[[], None] = field(init=False)
-    blocks: list[Any] = field(default_factory=list)
-    n_bytes: int = 0
+    def __init__(self, pointer: Any) -> None:
+        self.pointer = pointer
+
+
+class Graph:
+    """A CUDA graph, and all that it refers to. CuPy's own graph holds bare addresses, and keeps nothing alive."""
+
+    def __init__(self, stream: Any, retained: list[Any]) -> None:
+        self.retained = retained
+        self.n_bytes = 0
+        """Of the memory that its temporaries lie in."""
+        self._stream = stream
+        self._executable: list[Any] = []
+        # Destroying NCCL's communicator waits for every graph that uses it. Python frees a cycle, or what is left at
+        # exit, in no fixed order, so a finalizer sets one.
+        weakref.finalize(self, _clear_in_order, self._executable, retained)
+
+    def end_capture(self) -> None:
+        self._executable.append(self._stream.end_capture())
+
+    def launch(self) -> None:
+        self._executable[0].launch(self._stream)
+
+
+def _clear_in_order(*lists: list[Any]) -> None:
+    for objects in lists:
+        objects.clear()
+
+
+class NotWarmError(Exception):
+    """A step in capture needs a kernel that has yet to be loaded or tuned, so it must run eagerly once more."""
 
 
 def first_line(error: BaseException) -> str:
@@ -119,28 +146,35 @@ def visible_cards() -> list[str]:
     return []
 
 
+def _install_advice(opening: str, extra: str) -> str:
+    from ...extras import install_line
+
+    return f'{opening} run {install_line(extra)} or use backend="cpu".'
+
+
 class Device:
     """One card, with a stream and a cuBLAS handle of our own."""
 
     def __init__(self, index: int) -> None:
         self.driver = driver_version()
-        extra = "cuda12" if 0 < self.driver < 13000 else "cuda13"
-        install = f'run {install_line(extra)} or use backend="cpu".'
         if self.driver < 12000:
             reason = "the NVIDIA driver is older than CUDA 12" if self.driver else "no NVIDIA driver was found"
-            raise BackendUnavailableError(reason, f"Install a current driver and {install}")
+            raise BackendUnavailableError(reason, self._install_advice("Install a current driver and"))
         try:
             self.xp = import_cupy()
             count = self._count_cards()
             if index < count:
                 self._open(index)
         except Exception as error:  # a missing library raises whichever type its loader likes
-            raise BackendUnavailableError(
-                f"CUDA did not start ({first_line(error)})", f"To fix it, {install}"
-            ) from error
+            reason = f"CUDA did not start ({first_line(error)})"
+            raise BackendUnavailableError(reason, self._install_advice("To fix it,")) from error
         if index >= count:
             reason = f"there is no card {index}, as the driver shows {count}"
             raise BackendUnavailableError(reason, 'Check nvidia-smi and CUDA_VISIBLE_DEVICES, or use backend="cpu".')
+
+    def _install_advice(self, opening: str) -> Callable[[], str]:
+        """Worded only if it is shown: "auto" comes this way without a card, and pip's records are slow to read."""
+        return partial(_install_advice, opening, "cuda12" if 0 < self.driver < 13000 else "cuda13")
 
     def _count_cards(self) -> int:
         cupy = self.xp
@@ -156,10 +190,16 @@ class Device:
         facts = cupy.cuda.runtime.getDeviceProperties(index)
         sizes = facts["multiProcessorCount"], facts["sharedMemPerBlockOptin"], facts["totalGlobalMem"]
         self.card = Card(facts["name"].decode(), 10 * facts["major"] + facts["minor"], *sizes)
-        self.index, self.peak_bytes, self._cublas, self._lock = index, 0, cublas, threading.RLock()
+        self.index = index
+        self.peak_bytes = 0
+        self._cublas = cublas
+        self._lock = threading.RLock()
         self._pool = self._main_pool = cupy.get_default_memory_pool()
         self._graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
-        with cupy.cuda.Device(index):
+        self._capturing: Graph | None = None
+        self._allocations: weakref.WeakSet[Allocation] = weakref.WeakSet()
+        self._functions: list[Any] = []
+        with self._selected():
             # A blocking stream keeps in order with the default one, where a user's own CuPy code runs.
             self.stream = cupy.cuda.Stream(non_blocking=False)
             self._staging = [(np.empty(0, np.uint8), cupy.cuda.Event(disable_timing=True)) for _ in range(2)]
@@ -192,12 +232,28 @@ class Device:
     def active(self) -> Iterator[None]:
         """Threads take turns, or one's work would land in the other's capture."""
         cupy = self.xp
-        with self._lock, cupy.cuda.Device(self.index), self.stream, cupy.cuda.using_allocator(self._allocate):
+        with self._lock, self._selected(), self.stream, cupy.cuda.using_allocator(self._allocate):
             yield
+
+    @contextmanager
+    def _selected(self) -> Iterator[None]:
+        """Selecting a card makes a context on it. So the default, card 0, is restored only if it was in use."""
+        cupy = self.xp
+        previous = cupy.cuda.runtime.getDevice() if cupy.cuda.driver.ctxGetCurrent() else self.index
+        cupy.cuda.runtime.setDevice(self.index)
+        try:
+            yield
+        finally:
+            if previous != self.index:
+                cupy.cuda.runtime.setDevice(previous)
 
     # Memory
 
     def held_bytes(self) -> int:
+        with self.active():  # the pool answers for the selected card
+            return self._held_bytes()
+
+    def _held_bytes(self) -> int:
         return self._main_pool.total_bytes() + sum(graph.n_bytes for graph in self._graphs)
 
     def free_bytes(self) -> int:
@@ -217,11 +273,15 @@ class Device:
             free, total = cupy.cuda.runtime.memGetInfo()
             raise MemoryError(
                 f"The GPU is out of memory: {size / 2**20:,.1f} MiB more were needed, with {free / 2**20:,.1f} of "
-                f"{total / 2**20:,.0f} MiB free and {self.held_bytes() / 2**20:,.0f} MiB held by this process. "
+                f"{total / 2**20:,.0f} MiB free and {self._held_bytes() / 2**20:,.0f} MiB held by this process. "
                 "Lower micro_batch_size (--micro-batch-size), which keeps the result, or seq_len or the model's size."
             ) from None
-        self.peak_bytes = max(self.peak_bytes, self.held_bytes())
-        return pointer
+        self.peak_bytes = max(self.peak_bytes, self._held_bytes())
+        if self._capturing:
+            return pointer
+        allocation = Allocation(pointer)
+        self._allocations.add(allocation)
+        return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(pointer.ptr, size, allocation, self.index), 0)
 
     def copy_in(self, host: np.ndarray) -> Array:
         """cupy.asarray would stage it in a pinned block of the next power of two, and keep that block for good."""
@@ -255,6 +315,7 @@ class Device:
         module = cupy.cuda.function.Module()
         module.load(cubin)
         function = module.get_function(name)
+        self._functions.append(function)  # graphs retain the device, and so its modules
         if shared_bytes > 48 << 10:
             cupy.cuda.driver.funcSetAttribute(function.ptr, MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
         return lambda grid, arguments: function(grid, (threads,), arguments, shared_bytes, stream)
@@ -277,21 +338,29 @@ class Device:
             cublas.gemm_strided_batched_ex(*head, *operands, batch, COMPUTE_TYPES[wide], DEFAULT_ALGORITHM)
 
     def capture(self, work: Callable[[], object]) -> Graph:
-        """Record `work` without running it. It must have run once already, so that its kernels are loaded."""
-        cupy, graph, collecting = self.xp, Graph(), gc.isenabled()
+        """Capture `work` as a CUDA graph, without running it. It must have run once, so that its kernels are loaded.
+
+        Nobody can tell which arrays CuPy's own kernels touch, so the graph retains every array of this device that
+        exists now. Those made during capture lie in a pool of the graph's own, where they reuse each other's memory.
+        """
+        cupy = self.xp
+        graph = Graph(self.stream, [self, *self._allocations])
         owner = weakref.proxy(graph)  # the pool may outlive the graph, and must not keep its memory
+        index = self.index
 
         def new_block(size: int) -> Any:
             # The graph owns it. A pool would free it when memory runs short, and would never free it when dropped.
             block = cupy.cuda.Memory(size)
-            owner.blocks.append(block)
+            owner.retained.append(block)
             owner.n_bytes += size
-            return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(block.ptr, size, None, self.index), 0)
+            return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(block.ptr, size, None, index), 0)
 
+        collecting = gc.isenabled()
         self._main_pool.free_all_blocks()
         self._graphs.add(graph)
         self.stream.begin_capture()
         try:
+            self._capturing = graph
             self._pool = cupy.cuda.MemoryPool(new_block)
             gc.disable()  # a collection could unload a module or destroy a handle in mid-capture
             work()
@@ -300,12 +369,22 @@ class Device:
                 self.stream.end_capture()
             raise
         finally:
+            self._capturing = None
             self._pool = self._main_pool
             if collecting:
                 gc.enable()
-        recorded, stream = self.stream.end_capture(), self.stream
-        graph.launch = lambda: recorded.launch(stream)
+        graph.end_capture()
         return graph
+
+    def retain(self, *objects: object) -> None:
+        """Keep a library's objects, such as a plan, alive as long as the graph in capture, if any. Arrays need none."""
+        if self._capturing:
+            self._capturing.retained += objects
+
+    def refuse_in_capture(self) -> None:
+        """Called before work that a graph cannot hold: loading, tuning or checking a kernel."""
+        if self._capturing:
+            raise NotWarmError("it needs another kernel each time")
 
     def seconds(self, work: Callable[[], object]) -> float:
         """How long the card takes over `work`."""
@@ -322,7 +401,7 @@ class Device:
 
 
 class NcclCollectives(Collectives):
-    """On the device's stream, so they are recorded with the step. MPI carries only NCCL's address."""
+    """On the device's stream, so they are captured with the step. MPI carries only NCCL's address."""
 
     def __init__(self, device: Device, communicator: Any) -> None:
         if (nccl := import_nccl()) is None:
@@ -331,9 +410,12 @@ class NcclCollectives(Collectives):
         address = communicator.bcast(nccl.get_unique_id() if communicator.rank == 0 else None)
         with device.active():
             self._all = nccl.NcclCommunicator(communicator.size, address, communicator.rank)
-        self._nccl, self._stream = nccl, device.stream
+        self._nccl = nccl
+        self._device = device
+        self._stream = device.stream
 
     def sum_for_all(self, array: Array) -> None:
+        self._device.retain(self._all)
         self._all.allReduce(*_in_place(array), NCCL_SUM, self._stream.ptr)
 
     def sum_for_owners(self, arrays: Owned) -> None:
@@ -349,6 +431,7 @@ class NcclCollectives(Collectives):
     @contextmanager
     def _together(self) -> Iterator[None]:
         """A group of these is a reduce-scatter or an all-gather whose shares may differ in size."""
+        self._device.retain(self._all)
         self._nccl.groupStart()
         try:
             yield

@@ -89,6 +89,7 @@ class TritonBackend(CupyBackend):
         types, values = compiler.marshal(arguments)
         variant = compiler.Variant(kernel, types, tuple(constants.items()), warps, stages)
         if (run := self._loaded.get(variant)) is None:
+            self.device.refuse_in_capture()
             built = compiler.compile_variant(variant, self.device.card.capability)
             threads = built.metadata.num_warps * compiler.WARP
             run = self.device.load(built.asm["cubin"], built.metadata.name, threads, built.metadata.shared)

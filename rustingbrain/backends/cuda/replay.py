@@ -1,4 +1,4 @@
-"""A training step as one CUDA graph."""
+"""A training or decoding step as one CUDA graph."""
 
 import warnings
 from collections.abc import Callable
@@ -7,27 +7,32 @@ from itertools import accumulate
 import numpy as np
 
 from ..operands import Array
-from .device import Device, Graph, first_line
+from .device import Device, Graph, NotWarmError, first_line
 
 ALIGNMENT = 256
+MAX_CAPTURES = 3
+"""Attempts, for a step that keeps asking for kernels which it has not run before."""
 
 
 class Replay:
-    """The first call runs `step`, which compiles and tunes its kernels. The second records it; all later ones replay.
+    """The first call runs `step`, which compiles and tunes its kernels. The second captures it; all later ones replay.
 
     The inputs lie end to end in one device buffer, so that a step costs the host one copy and one launch.
     """
 
-    def __init__(self, device: Device, step: Callable[..., None], record: bool) -> None:
-        self._device, self._step, self._to_record, self._warm = device, step, record, False
+    def __init__(self, device: Device, step: Callable[..., None], capture: bool) -> None:
+        self._device = device
+        self._step = step
+        self._attempts_left = MAX_CAPTURES if capture else 0
+        self._warm = False
         self._inputs: list[Array] = []
         self._graph: Graph | None = None
 
     def __call__(self, *host: np.ndarray) -> None:
         with self._device.active():
             self._upload(host)
-            if self._warm and self._to_record:
-                self._record()
+            if self._warm and self._attempts_left and not self._graph:
+                self._capture()
             if self._graph:
                 self._graph.launch()
             else:
@@ -43,10 +48,13 @@ class Replay:
         assert [(x.shape, x.dtype) for x in host] == [(x.shape, x.dtype) for x in self._inputs]
         self._device.upload(self._packed, pieces)
 
-    def _record(self) -> None:
+    def _capture(self) -> None:
+        self._attempts_left -= 1
         try:
             self._graph = self._device.capture(lambda: self._step(*self._inputs))
-        except Exception as error:  # the step has run before, so it is the recording that it cannot bear
+        except Exception as error:  # the step has run before, so it is the capture that it cannot bear
+            if isinstance(error, NotWarmError) and self._attempts_left:  # the model has changed since
+                return
+            self._attempts_left = 0
             reason = first_line(error)
             warnings.warn(f"The step runs kernel by kernel, not as one CUDA graph: {reason}.", stacklevel=2)
-        self._to_record = False

@@ -76,6 +76,7 @@ class Tuner:
         most_rows = max(1 << (rows - 1).bit_length(), MAX_UNTIMED_ROWS)
         key = f"{kernel}, up to {most_rows} rows"
         if self.choices.get(key) not in candidates:
+            self._device.refuse_in_capture()
             self._autotune(key, candidates, sample, timed if most_rows > MAX_UNTIMED_ROWS else None)
         return candidates[self.choices[key]]
 

@@ -108,6 +108,9 @@ class DeviceArray(np.lib.mixins.NDArrayOperatorsMixin):
     def __len__(self):
         return len(self.raw)
 
+    def __deepcopy__(self, memo):
+        return self.copy()
+
     def __array__(self, dtype=None, copy=None):
         raise TypeError("Implicit conversion to a NumPy array is not allowed. Please use `.get()`.")
 

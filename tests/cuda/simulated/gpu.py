@@ -66,7 +66,7 @@ class Loan:
     """A block while arrays use it. It goes back to its pool with the last of them."""
 
     def __init__(self, memory, size, idle):
-        self.memory, self.size, self._idle = memory, size, idle
+        self.memory, self.size, self.ptr, self._idle = memory, size, memory.ptr, idle
         memory.loans, memory.lent, memory.used = memory.loans + 1, True, size
 
     def __del__(self):
@@ -119,6 +119,8 @@ class Launch:
 class Record:
     work: list = field(default_factory=list)
     memories: list = field(default_factory=list)
+    users: list = field(default_factory=list)
+    """Counters of the graphs that use a communicator."""
     broken: bool = False
 
 
@@ -128,7 +130,10 @@ class Gpu:
     def __init__(self, card=CARDS[90], sparse=False):
         self.card, self.sparse, self.allocated = card, sparse, 0
         self.memories, self.addresses, self.pooled = weakref.WeakValueDictionary(), [], []
-        self.current_device, self.allocator = 0, None
+        self.current_device, self.current_stream, self.allocator = 0, None, None
+        self.contexts = set()
+        """The cards that have a context. A test adds card 0 to play a user who works there."""
+        self.hung = None
         self.record, self.sampled = None, {}
         self.launches, self.variants, self.counts = [], [], Counter()
         self.clock = 0
@@ -136,8 +141,16 @@ class Gpu:
         self.uploads = []
         """Pinned buffers whose copies the host has not yet waited for, oldest first."""
 
-    def require_selected(self):
-        if self.current_device != INDEX:
+    def set_device(self, index):
+        if index != INDEX and index not in self.contexts:
+            raise Fault(f"a context was made on card {index}, which this process was not given")
+        self.contexts.add(index)
+        self.current_device = index
+
+    def require_selected(self, stream=True):
+        if self.hung:
+            raise Fault(self.hung)
+        if self.current_device != INDEX or (stream and self.current_stream is None):
             raise Fault("device work outside backend.active()")
 
     def memory_at(self, start, stop):
@@ -203,7 +216,13 @@ class Gpu:
 class Graph:
     def __init__(self, gpu, record):
         self._gpu, self._work, self._memories = gpu, record.work, record.memories
-        self._states = self._states_now()
+        self._states, self._users = self._states_now(), record.users
+        for users in self._users:
+            users["graphs"] += 1
+
+    def __del__(self):
+        for users in self._users:
+            users["graphs"] -= 1
 
     def _states_now(self):
         return [(memory.loans, memory.lent) if (memory := ref()) else None for ref in self._memories]

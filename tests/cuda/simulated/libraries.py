@@ -1,7 +1,7 @@
 """The parts of CuPy that the backend uses, over the simulated card, and the patches that put them in its way."""
 
 import weakref
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
 
@@ -25,13 +25,20 @@ def _setting(owner, name, value):
         setattr(owner, name, before)
 
 
-class Stream(nullcontext):
+class Stream:
     ptr = 0x5000
 
     def __init__(self, gpu, non_blocking=False):
-        super().__init__()
-        gpu.require_selected()
-        self._gpu = gpu
+        gpu.require_selected(stream=False)
+        self._gpu, self._outer = gpu, []
+
+    def __enter__(self):
+        self._gpu.require_selected(stream=False)
+        self._outer.append(self._gpu.current_stream)
+        self._gpu.current_stream = self
+
+    def __exit__(self, *error):
+        self._gpu.current_stream = self._outer.pop()
 
     def synchronize(self):
         self._gpu.wait()
@@ -45,7 +52,7 @@ class Stream(nullcontext):
 
 class Event:
     def __init__(self, gpu, disable_timing=False):
-        gpu.require_selected()
+        gpu.require_selected(stream=False)
         self._gpu, self._uploads, self.clock = gpu, [], None
 
     def record(self, stream=None):
@@ -92,6 +99,12 @@ def _set_function_attribute(function, attribute, value):
     function.allowed = value
 
 
+def _unowned_memory(gpu, ptr, size, owner, device_id):
+    """It keeps only `owner` alive. With one it stands in for a loan, and without for a pool's block."""
+    memory = gpu.memories[ptr]
+    return weakref.proxy(memory) if owner is None else SimpleNamespace(memory=memory, size=size, owner=owner)
+
+
 def _compile(variant, capability):
     metadata = SimpleNamespace(name="kernel", num_warps=variant.warps, shared=Function.SHARED_BYTES)
     return SimpleNamespace(asm={"cubin": variant}, metadata=metadata)
@@ -107,20 +120,23 @@ class Cupy:
         properties = dict(name=card.name.encode(), major=card.capability // 10, minor=card.capability % 10)
         properties |= dict(multiProcessorCount=card.multiprocessors, totalGlobalMem=card.memory_bytes)
         self.cuda = SimpleNamespace(
-            Device=partial(_setting, gpu, "current_device"),
             Event=partial(Event, gpu),
             Memory=partial(Memory, gpu),
             MemoryPointer=lambda memory, offset: memory,
             MemoryPool=partial(MemoryPool, gpu),
             Stream=partial(Stream, gpu),
-            UnownedMemory=lambda ptr, size, owner, device_id: weakref.proxy(gpu.memories[ptr]),
+            UnownedMemory=partial(_unowned_memory, gpu),
             alloc_pinned_memory=arrays.Pinned,
-            driver=SimpleNamespace(funcSetAttribute=_set_function_attribute),
+            driver=SimpleNamespace(
+                ctxGetCurrent=lambda: int(gpu.current_device in gpu.contexts), funcSetAttribute=_set_function_attribute
+            ),
             function=SimpleNamespace(Module=partial(Module, gpu)),
             get_elapsed_time=lambda start, stop: stop.clock - start.clock,
             runtime=SimpleNamespace(
                 CUDARuntimeError=real_cupy.cuda.runtime.CUDARuntimeError,
                 deviceGetPCIBusId=lambda index: f"0000:{index:02x}:00.0",
+                getDevice=lambda: gpu.current_device,
+                setDevice=gpu.set_device,
                 getDeviceCount=lambda: INDEX + 1,
                 getDeviceProperties=lambda index: properties | dict(sharedMemPerBlockOptin=card.shared_bytes),
                 memGetInfo=lambda: (card.memory_bytes - gpu.allocated, card.memory_bytes),

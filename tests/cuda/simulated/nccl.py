@@ -1,5 +1,7 @@
 """CuPy's NCCL wrapper over MPI, between processes that each have a simulated card. Calls join the card's queue."""
 
+from collections import Counter
+
 import numpy as np
 
 from .gpu import Fault
@@ -35,6 +37,13 @@ class NcclCommunicator:
         if communicator.allgather((ndev, commId, rank)) != [(communicator.size, commId, i) for i in range(ndev)]:
             raise Fault("the processes disagree on their number, their ranks or the address")
         self._nccl, self._gpu, self._all = nccl, gpu, communicator
+        self._users = Counter()
+
+    def __del__(self):
+        """ncclCommDestroy waits until every graph that uses the communicator has been destroyed."""
+        if self._users["graphs"]:
+            self._gpu.hung = "NCCL's communicator was destroyed before a graph that uses it, which waits for ever"
+            raise Fault(self._gpu.hung)
 
     def allReduce(self, sendbuf, recvbuf, count, datatype, op, stream):
         self._queue("allReduce", sendbuf, recvbuf, count, datatype, op, None, stream)
@@ -48,6 +57,8 @@ class NcclCommunicator:
     def _queue(self, name, source, target, count, datatype, op, root, stream):
         if (op, stream) != (SUM, STREAM):
             raise Fault("a collective with the wrong operation or stream")
+        if self._gpu.record is not None:
+            self._gpu.record.users.append(self._users)
         size, world = count * np.dtype(TYPES[datatype]).itemsize, self._all
         memories = [self._gpu.memory_at(address, address + size) for address in (source, target)]
         sent, received = (
