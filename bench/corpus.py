@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from rustingbrain import Tokenizer
-from rustingbrain.api.corpus import Corpus
+from rustingbrain.data.corpus.prepare import Corpus
 from rustingbrain.data.text import text_parts
 from rustingbrain.data.tokenizer.encoder import pieces
 

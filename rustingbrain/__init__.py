@@ -24,7 +24,7 @@ _HOMES = {
     "World": "training.distributed",
     "DivergedError": "training.step_loop",
     "TransformerLm": "api.lm",
-    "Conversation": "api.generating",
+    "Conversation": "inference.conversation",
     "Network": "api.network",
     "split": "data.split",
     "load": "loading",
@@ -52,7 +52,6 @@ if TYPE_CHECKING:
     from .api.estimators import NetworkClassifier as NetworkClassifier
     from .api.estimators import NetworkRegressor as NetworkRegressor
     from .api.finetuning import finetune as finetune
-    from .api.generating import Conversation as Conversation
     from .api.lm import TransformerLm as TransformerLm
     from .api.network import Network as Network
     from .api.training import plan as plan
@@ -66,6 +65,7 @@ if TYPE_CHECKING:
     from .diagnostics.machine import info as info
     from .diagnostics.parity import check as check
     from .diagnostics.suite import bench as bench
+    from .inference.conversation import Conversation as Conversation
     from .loading import load as load
     from .models.config import LmConfig as LmConfig
     from .models.config import RopeScaling as RopeScaling

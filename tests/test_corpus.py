@@ -18,10 +18,10 @@ from tokenizers import normalizers, pre_tokenizers
 
 from rustingbrain import Tokenizer
 from rustingbrain.api import corpus as corpus_module
-from rustingbrain.api.corpus import Corpus
 from rustingbrain.data import text
 from rustingbrain.data.corpus import words
 from rustingbrain.data.corpus.documents import documents
+from rustingbrain.data.corpus.prepare import Corpus
 from rustingbrain.data.tokenizer import bpe_sample
 from rustingbrain.data.tokenizer.encoder import pieces
 from tests.toys import SCRIPTS

@@ -7,7 +7,7 @@ from tokenizers.processors import TemplateProcessing
 
 import rustingbrain as rb
 from rustingbrain import nn
-from rustingbrain.api.corpus import Corpus
+from rustingbrain.data.corpus.prepare import Corpus
 from tests.toys import DENSE, MOE
 
 

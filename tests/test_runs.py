@@ -231,7 +231,7 @@ def test_resume_starts_afresh_without_a_checkpoint(corpus, tmp_path, at_step):
 
 def test_a_stop_while_the_text_is_read_can_be_resumed(corpus, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("rustingbrain.api.corpus.Corpus.read", lambda *_, **__: ctrl_c())
+        patch.setattr("rustingbrain.data.corpus.prepare.Corpus.read", lambda *_, **__: ctrl_c())
         for steps in (2, 3):  # starting again needs no --overwrite
             with pytest.raises(KeyboardInterrupt):
                 train(corpus, tmp_path / "run", **SMALL, steps=steps)

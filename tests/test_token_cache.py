@@ -13,12 +13,12 @@ import pytest
 
 from rustingbrain import Tokenizer
 from rustingbrain.api import corpus as corpus_module
-from rustingbrain.api.corpus import Corpus
 from rustingbrain.data.corpus import sources, token_files
+from rustingbrain.data.corpus.prepare import Corpus
 
 STOPS_HALFWAY = """
 import sys
-from rustingbrain.api.corpus import Corpus
+from rustingbrain.data.corpus.prepare import Corpus
 from rustingbrain.data import token_files
 token_files._Stream.finish = lambda stream: (print(flush=True), sys.stdin.read())
 Corpus.read(sys.argv[1], "byte", 256, 0.1)

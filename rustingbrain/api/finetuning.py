@@ -11,10 +11,11 @@ from ..checks import known_names, whole_number
 from ..data.text import Paths, StrPath
 from ..formats import adapter as adapter_format
 from ..formats import checkpoints
+from ..training import adapters
+from ..training.adapters import RANK
 from ..training.settings import BUDGETS, ModelSettings, RunSettings, TextSettings, default_learning_rate
 from ..training.step_loop import History
 from . import schema
-from .adapters import RANK
 from .lm import TransformerLm
 from .loading import find_model, open_model
 from .run import Run, Settings, open_run, overridden
@@ -75,7 +76,7 @@ def finetune(
         lm = model if isinstance(model, TransformerLm) else _opened(run)
         lm.refuse_if_quantized("fine-tuned")
         how.completed(lm.config)
-        with tuning_data(run, records, lm._need_tokenizer(), lm.config, progress) as tuning:
+        with tuning_data(run, records, lm.need_tokenizer(), lm.config, progress) as tuning:
             if (epochs := chosen.get("epochs")) or not any(map(chosen.get, BUDGETS)):
                 budget = {name: run.given.get(name) for name in BUDGETS}
                 budget["steps"] = min(filter(None, [tuning.steps(epochs or EPOCHS), budget["steps"]]))
@@ -139,16 +140,16 @@ def _prepare(lm: TransformerLm, run: Run, opened_here: bool) -> None:
     elif not run.checkpoint and (asked := [name for name in ADAPTER if name in run.given]):
         raise ValueError(f"The model has an adapter, which goes on training as it is; leave --{asked[0]} out.")
     if opened_here and lm.source and not chosen["merge"]:  # the exact weights stay where they are stored
-        lm._narrow_frozen()
+        adapters.round_frozen_weights(lm)
     if run.out and not chosen["merge"]:
         adapter_format.check_destination(run.out, lm.source, overwrite=True)
     if run.checkpoint:
-        lm._restore_adapter(run.checkpoint)
+        adapters.restore(lm, run.checkpoint)
 
 
 def _save(lm: TransformerLm, run: Run, folder: Path) -> None:
     """A checkpoint holds the adapter alone. So does the result, unless its base could not be found again."""
     if lm.adapter_config and (folder != run.out or (lm.source and not run.settings["merge"])):
-        lm._write_adapter(folder, lm.source, overwrite=True)
+        adapter_format.save(folder, lm, lm.adapter_config, lm.source, True, lm.need_tokenizer().save)
     else:
         lm.save(folder, overwrite=True)

@@ -6,9 +6,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ..data.batches import Batches, prefetched, sample_windows
+from ..data.corpus.prepare import Corpus
 from ..training.settings import RunSettings, TextSettings
 from ..training.step_loop import History, TrainingData
-from .corpus import Corpus
 from .run import Run
 from .running import run_training
 from .schema import pick

@@ -1,33 +1,67 @@
-"""The public language model."""
+"""The public language model. Its methods check their arguments and call the packages that do the work."""
 
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack, overload
 
-from ..checks import known_names
+from ..checks import known_names, number, whole_number
 from ..data.text import Paths, StrPath
 from ..data.tokenizer import N_BYTES, Tokenizer
+from ..data.tokenizer.chat import Messages
+from ..formats import adapter as adapter_format
 from ..formats import lm as lm_format
+from ..formats.adapter import AdapterConfig
+from ..inference import completion
+from ..inference.completion import NEW_TOKENS, Options
+from ..models.transformer import Transformer
+from ..nn import Parameter
+from ..training import adapters
+from ..training.adapters import RANK
+from ..training.perplexity import measure_text
 from ..training.settings import RunSettings, TextSettings
 from ..training.step_loop import History
 from . import schema
-from .adapters import Adapting
-from .evaluating import Evaluating
 from .fitting import fit_corpus, read_corpus
-from .generating import Generating
 from .run import Settings, open_run
 
 
-class TransformerLm(Adapting, Evaluating, Generating):
+class TransformerLm(Transformer):
     """A transformer language model with its tokenizer.
 
     `TransformerLm(config, backend="auto", precision="auto", seed=0)` starts from random weights. `block=` replaces
     the decoder layer, and `threads=` limits the CPU backend.
     """
 
+    source: str | None = None
+    """The Hub name or the absolute path that it was loaded from."""
+    adapter_config: AdapterConfig | None = None
+    """Of the model's LoRA adapter, if it has one."""
+    frozen_by_adapter: frozenset[Parameter] = frozenset()
+    """The parameters that were trainable until the adapter was added."""
     steps_fitted = 0
+    _tokenizer: Tokenizer | None = None
 
     def __repr__(self) -> str:
         return f"TransformerLm({self.n_parameters:,} parameters, {self.backend.name}, {self.precision})"
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        """Set by `fit` and `rb.load`. You may assign one that fits the vocabulary."""
+        return self._tokenizer
+
+    @tokenizer.setter
+    def tokenizer(self, tokenizer: Tokenizer | None) -> None:
+        if tokenizer is not None and tokenizer.vocab_size > self.config.vocab_size:
+            raise ValueError(
+                f"The tokenizer has {tokenizer.vocab_size} tokens, more than vocab_size ({self.config.vocab_size})."
+            )
+        self._tokenizer = tokenizer
+
+    def need_tokenizer(self) -> Tokenizer:
+        """The tokenizer, or a ValueError if there is none."""
+        if self.tokenizer is None:
+            raise ValueError("The model has no tokenizer. Call fit first, or set lm.tokenizer.")
+        return self.tokenizer
 
     def fit(
         self,
@@ -79,6 +113,102 @@ class TransformerLm(Adapting, Evaluating, Generating):
                 del stored
             return fit_corpus(self, corpus, how.completed(self.config), run, progress)
 
+    def evaluate(
+        self, text: Paths, *, seq_len: int | None = None, encoding: str = "utf-8", text_field: str | None = None
+    ) -> dict[str, float]:
+        """Loss, perplexity and bits per byte on text, in windows of seq_len: by default max_seq_len, up to 2,048.
+
+        Each document begins with the start token if the tokenizer has one, and all later tokens are predicted once.
+        """
+        return measure_text(self, self.need_tokenizer(), text, seq_len, encoding, text_field)
+
+    @overload
+    def generate(self, prompt: str, max_new_tokens: int = ..., **options: Unpack[Options]) -> str: ...  # type: ignore[overload-overlap]
+    @overload
+    def generate(self, prompt: Sequence[str], max_new_tokens: int = ..., **options: Unpack[Options]) -> list[str]: ...
+
+    def generate(
+        self, prompt: str | Sequence[str], max_new_tokens: int = NEW_TOKENS, **options: Unpack[Options]
+    ) -> str | list[str]:
+        """The text that follows a prompt, or each of a list, up to an end token or a `stop` string.
+
+        The options are temperature=0.8 (0 is greedy), top_k=None, top_p=1, min_p=0, repetition_penalty=1, stop=None
+        (one string or several) and seed=None, which makes sampling repeat.
+        """
+        if isinstance(prompt, str | bytes | Mapping):  # the last two are refused by name
+            return completion.complete(self, self.need_tokenizer(), [prompt], max_new_tokens, options)[0]
+        return completion.complete(self, self.need_tokenizer(), list(prompt), max_new_tokens, options)
+
+    def chat(self, messages: Messages, max_new_tokens: int = NEW_TOKENS, **options: Unpack[Options]) -> str:
+        """The assistant's answer to messages such as [{"role": "user", "content": "Hello"}]."""
+        return "".join(completion.stream_answer(self, self.need_tokenizer(), messages, max_new_tokens, options))
+
+    def stream(
+        self, prompt: str | Messages, max_new_tokens: int = NEW_TOKENS, **options: Unpack[Options]
+    ) -> Iterator[str]:
+        """What `generate` gives for a prompt, or `chat` for messages, in pieces as it is written."""
+        if isinstance(prompt, str):
+            return completion.stream_text(self, self.need_tokenizer(), prompt, max_new_tokens, options)
+        return completion.stream_answer(self, self.need_tokenizer(), prompt, max_new_tokens, options)
+
     def save(self, path: StrPath, *, overwrite: bool = False) -> None:
         """Write a Hugging Face model folder. It replaces a model saved earlier, and anything else only if asked."""
         lm_format.save(Path(path), self, self.tokenizer, overwrite)
+
+    def export(
+        self, path: StrPath, type: str = "q8_0", *, context_length: int | None = None, overwrite: bool = False
+    ) -> None:
+        """Write a GGUF file for llama.cpp, in "q8_0" or "f16", with the tokenizer and its chat template.
+
+        It replaces a file exported earlier, and anything else only if asked. `context_length` declares a shorter
+        context than max_seq_len, which a model with a sliding window needs.
+        """
+        from ..formats import gguf
+
+        gguf.write(Path(path), self, self.need_tokenizer(), type, context_length, overwrite)
+
+    def add_adapter(
+        self, rank: int = RANK, alpha: float | None = None, targets: str | Iterable[str] | None = None
+    ) -> None:
+        """Freeze the model, and add an adapter that starts by changing nothing and is scaled by alpha / rank.
+
+        alpha is twice the rank by default. `targets` names projections, such as "q_proj,v_proj". By default they are
+        all those of attention and, in a model without experts, those of the feed-forward layers.
+        """
+        rank = whole_number("rank", rank, most=adapter_format.MAX_RANK)
+        alpha = 2 * rank if alpha is None else number("alpha", alpha)
+        adapters.attach(self, AdapterConfig(rank, alpha, adapters.target_modules(self, targets)))
+
+    def load_adapter(self, path: StrPath) -> None:
+        """Freeze the model, and add the adapter that `save_adapter`, `finetune` or the peft library saved there."""
+        adapters.attach(self, *adapter_format.read(Path(path), self))
+
+    def save_adapter(self, path: StrPath, *, base: StrPath | None = None, overwrite: bool = False) -> None:
+        """Write the adapter alone, as a PEFT folder. `base` is where `rb.load` will find the model that it adapts."""
+        if base is None and self.source is None and self.adapter_config:
+            raise ValueError(
+                "The base weights were not loaded as they are now, so the adapter alone would not be enough. "
+                "Call save for the whole model, or say with base= where they are stored."
+            )
+        if base is not None and Path(base).is_dir():
+            base = Path(base).absolute()
+        config = self._need_adapter()
+        write_tokenizer = self.tokenizer.save if self.tokenizer else None
+        adapter_format.save(
+            Path(path), self, config, self.source if base is None else str(base), overwrite, write_tokenizer
+        )
+
+    def merge_adapter(self) -> None:
+        """Add the adapter to the weights that it adapts, and remove it. All that it froze trains again."""
+        self._need_adapter()
+        adapters.merge(self)
+
+    def load_state_dict(self, weights: Mapping[str, Any]) -> None:
+        super().load_state_dict(weights)
+        if self.adapter_config is None:
+            self.source = None
+
+    def _need_adapter(self) -> AdapterConfig:
+        if self.adapter_config is None:
+            raise ValueError("The model has no adapter. Call add_adapter or load_adapter first.")
+        return self.adapter_config

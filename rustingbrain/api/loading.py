@@ -1,11 +1,16 @@
 """Opens a saved language model or Network."""
 
 import warnings
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from ..backends import Backend
 from ..data.text import StrPath
+from ..data.tokenizer import Tokenizer
+from ..formats import adapter as adapter_format
 from ..formats import checkpoints, destination, folder, hub, network
+from ..formats import folder as folder_format
 from ..models.transformer import Block, BlockType
 from ..training.epoch_loop import EpochHistory
 from .network import Network
@@ -25,11 +30,9 @@ def open_model(
     options: dict[str, Any] = dict(backend=backend, precision=precision, seed=seed, threads=threads)
     if not (source.folder / folder.ADAPTER_CONFIG).is_file():
         return _model(source, block, quantize, options)
-    from .adapters import load_adapted
-
     source.fetch([folder.ADAPTER_WEIGHTS])
     if not (source.folder / folder.CONFIG).is_file():
-        return load_adapted(source.folder, lambda *base: _model(find_model(*base), block, quantize, options))
+        return _load_adapted(source.folder, lambda *base: _model(find_model(*base), block, quantize, options))
     model = _model(source, block, quantize, options)
     model.load_adapter(source.folder)
     return model
@@ -80,3 +83,26 @@ def _language_model(source: hub.Source, fields: dict[str, Any], block: BlockType
         model = TransformerLm(config, **options, block=block, weights=lm.fused(read, config, fields["model_type"]))
     model.tokenizer, model.source = tokenizer, source.name
     return model
+
+
+def _load_adapted(folder: Path, load_base: Callable[[str, str | None], Any]) -> Any:
+    """The model that an adapter's folder names, with the adapter and with the folder's tokenizer if it has one."""
+    fields, config = adapter_format.read_fields(folder), folder / adapter_format.CONFIG
+    base, advice = fields.get("base_model_name_or_path"), "Open the base model, and call load_adapter on it."
+    if not base or not isinstance(base, str):
+        raise ValueError(f"{config} names no base model. {advice}")
+    if adapter_format.holds_adapter(Path(base)):
+        raise ValueError(f"{config} names {base} as its base model, which is an adapter itself. {advice}")
+    try:
+        lm = load_base(base, fields.get("revision"))
+    except OSError as error:
+        cure = f"If it has moved, correct base_model_name_or_path in {config}."
+        raise OSError(f"The adapter in {folder} needs its base model. {error} {cure}") from None
+    if isinstance(lm, Network):
+        raise ValueError(f"{config} names {base} as its base model, which is not a language model.")
+    lm.load_adapter(folder)
+    if (folder / folder_format.TOKENIZER).exists():
+        tokenizer, ends = Tokenizer.load(folder), lm.tokenizer.end_ids if lm.tokenizer else ()
+        tokenizer.end_ids = tuple(dict.fromkeys([*tokenizer.end_ids, *ends]))  # peft saves no generation config
+        lm.tokenizer = tokenizer
+    return lm

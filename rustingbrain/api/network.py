@@ -13,12 +13,12 @@ from ..data.text import StrPath
 from ..formats import network as network_format
 from ..models.arrays import finite_numbers
 from ..models.network import DenseStack
+from ..progress import progress_bar, say
 from ..training import epoch_loop, metrics
 from ..training.advice import advise
 from ..training.epoch_loop import Callback, EpochHistory, Rows
 from ..training.optimizers import Adam, Optimizer
 from ..training.trainer import Trainer
-from .progress import progress_bar, say
 
 ClassWeight = Literal["balanced"] | Mapping[int, float] | None
 

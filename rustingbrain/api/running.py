@@ -18,12 +18,12 @@ from ..formats import checkpoints, tensors
 from ..formats import run as run_format
 from ..formats.metrics import Line, MetricsLog
 from ..models.transformer import Transformer
+from ..progress import progress_bar, say
 from ..training import step_loop
 from ..training.memory_plan import plan_memory
 from ..training.settings import RunSettings
 from ..training.step_loop import History, TrainingData
 from ..training.trainer import Trainer
-from .progress import progress_bar, say
 from .run import Run
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..backends import choose_backend, choose_dtype
 from ..checks import known_names, whole_number
+from ..data.corpus.prepare import Corpus
 from ..data.text import Paths, StrPath, standard_library_sources
 from ..data.tokenizer import N_BYTES, Tokenizer
 from ..models import presets
@@ -15,7 +16,6 @@ from ..training.memory_plan import plan_memory
 from ..training.settings import BUDGETS, ModelSettings, RunSettings, TextSettings
 from ..training.step_loop import History
 from . import schema
-from .corpus import Corpus
 from .fitting import fit_corpus, read_corpus
 from .lm import TransformerLm
 from .loading import find_model, open_model

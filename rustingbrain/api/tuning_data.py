@@ -17,7 +17,7 @@ from ..data.examples.reader import Example, ExampleReader, Examples, Record, rec
 from ..data.text import json_lines
 from ..data.tokenizer import Tokenizer
 from ..models.config import LmConfig
-from ..training.settings import LONGEST_DEFAULT, RunSettings, TextSettings
+from ..training.settings import RunSettings, TextSettings
 from ..training.step_loop import TrainingData
 from .fitting import corpus_data, read_corpus
 from .run import Run
@@ -93,7 +93,7 @@ def _holds_examples(file: Path, encoding: str) -> bool:
 
 def _from_examples(run: Run, records: Iterator[Record], tokenizer: Tokenizer, config: LmConfig) -> TuningData:
     text, how = pick(TextSettings, run.settings), pick(RunSettings, run.settings)
-    reader = ExampleReader(tokenizer, how.seq_len or min(LONGEST_DEFAULT, config.max_seq_len))
+    reader = ExampleReader(tokenizer, config.checked_seq_len(how.seq_len))
     read = [_checked(reader.read(records), "data", reader.seq_len, config)]
     if text.val:
         held = records_in(find_files(text.val, text.encoding), text.encoding)

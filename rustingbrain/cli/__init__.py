@@ -5,7 +5,7 @@ import warnings
 
 import typer
 
-from ..api.progress import say
+from ..progress import say
 from . import bench, finetune, generate, machine, models, plot, tables, train
 from .output import printable
 

@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from ..backends.operands import Heads
 
 MAX_LAYERS, MAX_EXPERTS, MAX_SIZE = 1024, 1024, 1 << 24
+MAX_DEFAULT_SEQ_LEN = 2048
+"""Published models take sequences of up to 131,072 tokens, which nobody wants to train or evaluate on by default."""
 
 
 @dataclass(frozen=True)
@@ -138,3 +140,11 @@ class LmConfig:
     def has_experts(self, layer: int) -> bool:
         """Layers count from 0."""
         return self.n_experts > 0 and (self.moe_layers is None or layer in self.moe_layers)
+
+    def checked_seq_len(self, seq_len: int | None) -> int:
+        """A sequence length that the model can take; for None, the default."""
+        if seq_len is None:
+            return min(self.max_seq_len, MAX_DEFAULT_SEQ_LEN)
+        if whole_number("seq_len", seq_len) > self.max_seq_len:
+            raise ValueError(f"seq_len ({seq_len}) is past the model's max_seq_len ({self.max_seq_len}).")
+        return int(seq_len)

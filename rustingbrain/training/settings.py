@@ -19,8 +19,6 @@ BUDGETS = ("steps", "tokens", "minutes")
 OPTIMIZERS = {"adamw": "AdamW", "muon": "Muon", "adam": "Adam", "sgd": "SGD"}
 SCHEDULES = ("cosine", "wsd")
 MAX_STEP_TOKENS = 1 << 26
-LONGEST_DEFAULT = 2048
-"""Published models take sequences of up to 131,072 tokens, which nobody trains on unasked."""
 MAX_MUON_COST = 1.5
 """Muon's products as a multiple of the model's. At 1.3, which is the `moe` preset's, it still wins by the clock."""
 
@@ -82,10 +80,8 @@ class RunSettings:
 
     def completed(self, config: "LmConfig") -> "RunSettings":
         """With the defaults that depend on the model. An optimizer of None becomes the faster one."""
-        if (self.seq_len or 0) > config.max_seq_len:
-            raise ValueError(f"seq_len ({self.seq_len}) is past the model's max_seq_len ({config.max_seq_len}).")
         steps = self.steps if self.steps or self.tokens or self.minutes else DEFAULT_STEPS
-        seq_len = self.seq_len or min(config.max_seq_len, LONGEST_DEFAULT)
+        seq_len = config.checked_seq_len(self.seq_len)
         optimizer = faster_optimizer(config, self.batch_size * seq_len) if self.optimizer is None else self.optimizer
         chosen = replace(self, steps=steps, seq_len=seq_len, optimizer=optimizer)
         if chosen.lacks_rate:

@@ -13,14 +13,14 @@ from typing import TypeVar
 import numpy as np
 import tokenizers
 
-from ..checks import number, whole_number
-from ..data.corpus import cache, sources, token_files
-from ..data.corpus.documents import check_text_field, documents_in
-from ..data.corpus.holdout import HoldOut, Part
-from ..data.text import Paths, StrPath, as_paths
-from ..data.tokenizer import SPLIT, Tokenizer
-from ..data.tokenizer.bpe_sample import bpe_sample
-from .progress import progress_bar, say
+from ...checks import number, whole_number
+from ...progress import progress_bar, say
+from ..text import Paths, StrPath, as_paths
+from ..tokenizer import SPLIT, Tokenizer
+from ..tokenizer.bpe_sample import bpe_sample
+from . import cache, sources, token_files
+from .documents import check_text_field, documents_in
+from .holdout import HoldOut, Part
 
 LARGE = 1 << 23
 """From this many bytes on there is a progress bar, and files whose sizes and times are unchanged are not read again."""
