@@ -12,7 +12,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import rustingbrain as rb
-from rustingbrain.formats import checkpoints, published
+from rustingbrain.formats import checkpoints, families, published
 from tests.toys import DENSE, OPTIONS, batch, with_lively_weights
 
 IDS = batch(0)[0]
@@ -142,6 +142,14 @@ def test_what_we_would_compute_differently_is_refused_by_name(fields, named, tmp
     (tmp_path / "config.json").write_text(json.dumps(LLAMA | fields))
     with pytest.raises(ValueError, match=f"config.json.*{named}"):
         rb.load(tmp_path, "numpy")
+
+
+def test_a_new_family_is_one_record(tmp_path, monkeypatch):
+    new = replace(families.FAMILIES["qwen3"], model_type="new", architecture="NewForCausalLM", qkv_bias=True)
+    monkeypatch.setitem(families.FAMILIES, "new", new)
+    lm = publish(tmp_path, replace(DENSE, qkv_bias=True, qk_norm=True))
+    assert json.loads((tmp_path / "config.json").read_text())["architectures"] == ["NewForCausalLM"]
+    np.testing.assert_array_equal(rb.load(tmp_path, "numpy", "float32").logits(IDS), lm.logits(IDS))
 
 
 def test_old_and_new_spellings_agree():

@@ -36,7 +36,7 @@ def fit(
     decimal: Decimal = None,
     date_order: DateOrder = None,
     seed: int = 0,
-    test_fraction: Annotated[float, Option(help="The share of the rows to hold out and measure on.")] = 0.2,
+    test_fraction: Annotated[float, Option(help="The fraction of the rows to hold out and measure on.")] = 0.2,
     hidden: Annotated[str | None, Option(help="The hidden layers' sizes. [default: 64,64]")] = None,
     epochs: Annotated[int | None, Option(help="The most passes over the rows. [default: 500]")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Save even if --out is not empty.")] = False,
@@ -89,7 +89,8 @@ def _line(value: object) -> str:
 
 
 def _some(values: list[Any]) -> str:
-    return ", ".join(map(_line, values[:LISTED])) + ", ..." * (len(values) > LISTED)
+    text = ", ".join(map(_line, values[:LISTED]))
+    return f"{text}, ..." if len(values) > LISTED else text
 
 
 def _described(column: dict[str, Any]) -> str:
@@ -102,7 +103,9 @@ def _described(column: dict[str, Any]) -> str:
     else:
         low, high = (end if isinstance(end, str) else f"{end:.10g}" for end in column["range"])
         parts = [f"{column['kind']}s from {low} to {high} {column['unit']}".rstrip()]
-    return "; ".join(parts + [f"{column['empty']:,} empty"] * bool(column["empty"]))
+    if column["empty"]:
+        parts.append(f"{column['empty']:,} empty")
+    return "; ".join(parts)
 
 
 def _print_reading(report: dict[str, Any]) -> None:

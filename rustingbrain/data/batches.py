@@ -1,5 +1,6 @@
 """Cuts a stream of tokens into windows."""
 
+import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -15,26 +16,27 @@ Batch: TypeAlias = tuple[Any, np.ndarray]
 """Inputs, as an array or Packed, and targets."""
 
 _BLOCK = 1024
-"""Windows whose places are worked out together."""
+"""How many windows' start positions are computed at a time."""
 _ROUNDS = 8
 _PREFETCH_TOKENS = 1 << 18
 
 
 def shuffled(indices: np.ndarray, n: int, keys: np.ndarray) -> np.ndarray:
-    """Where the permutation of range(n) that `keys` (uint64) stand for sends `indices`. It is never stored.
+    """permutation[indices], for the permutation of range(n) that `keys` (uint64) select, without storing it.
 
     A Feistel network permutes the numbers below a power of four. Those that land at n or above go through it again.
     """
     half = max(2, ((n - 1).bit_length() + 1) // 2)
-    places, outside = indices.astype(np.uint64), np.arange(len(indices))
+    positions = indices.astype(np.uint64)
+    outside = np.arange(len(indices))
     while outside.size:
-        left, right = np.divmod(places[outside], 1 << half)
+        left, right = np.divmod(positions[outside], 1 << half)
         for key in keys:
             mixed = (right + key) * 0xBF58476D1CE4E5B9
-            left, right = right, left ^ ((mixed ^ mixed >> 31) * 0x94D049BB133111EB >> 64 - half)
-        places[outside] = left << half | right
-        outside = outside[places[outside] >= n]
-    return places.astype(np.int64)
+            left, right = right, left ^ (((mixed ^ (mixed >> 31)) * 0x94D049BB133111EB) >> (64 - half))
+        positions[outside] = (left << half) | right
+        outside = outside[positions[outside] >= n]
+    return positions.astype(np.int64)
 
 
 class Batches:
@@ -63,10 +65,12 @@ class Batches:
 
     def rows(self, step: int, n_steps: int) -> np.ndarray:
         """int32 [n_steps, batch_size, seq_len + 1]: the sequences of `step` and the steps after it."""
-        row, stop, starts = step * self.batch_size, (step + n_steps) * self.batch_size, []
+        row, stop = step * self.batch_size, (step + n_steps) * self.batch_size
+        starts = []
         while row < stop:
             epoch, index = divmod(row, self._per_epoch)
-            starts.append(self._starts(epoch, index // _BLOCK)[index % _BLOCK :][: stop - row])
+            block, offset = divmod(index, _BLOCK)
+            starts.append(self._starts(epoch, block)[offset : offset + stop - row])
             row += len(starts[-1])
         return self._windows[np.concatenate(starts)].astype(np.int32).reshape(n_steps, self.batch_size, -1)
 
@@ -80,7 +84,7 @@ def _shifted(ids: np.ndarray) -> Batch:
 
 @contextmanager
 def prefetched(batches: Batches) -> Iterator[Callable[[int], Batch]]:
-    """Yields a stand-in for `batches` that reads the coming steps in a thread, so that no step waits for the disk.
+    """Yields a function like `batches` that reads the coming steps in a thread, so that no step waits for the disk.
 
     Small steps are read hundreds at a time: waking a thread for each would take a core from the kernels.
     """
@@ -105,11 +109,13 @@ def windows(tokens: np.ndarray, seq_len: int) -> Batch:
     return sample_windows(tokens, seq_len, max(len(tokens), 1) + seq_len)
 
 
-def sample_windows(tokens: np.ndarray, seq_len: int, most_tokens: int) -> Batch:
-    """Evenly spaced `windows` of about most_tokens in all, or every one if they are fewer. It reads only those."""
+def sample_windows(tokens: np.ndarray, seq_len: int, max_tokens: int) -> Batch:
+    """Evenly spaced `windows` of about max_tokens in all, or every one if they are fewer. It reads only those."""
     n = max(len(tokens) - 1, 0)
     seq_len = max(min(seq_len, n), 1)
-    stride = max(1, -(-(n + -n % seq_len) // most_tokens))
-    places = np.arange(0, n, stride * seq_len)[:, None] + np.arange(seq_len + 1)
-    ids, real = tokens[np.minimum(places, n)].astype(np.int32), places[:, 1:] <= n
+    padded = math.ceil(n / seq_len) * seq_len
+    stride = max(1, math.ceil(padded / max_tokens))
+    positions = np.arange(0, n, stride * seq_len)[:, None] + np.arange(seq_len + 1)
+    ids = tokens[np.minimum(positions, n)].astype(np.int32)
+    real = positions[:, 1:] <= n
     return np.where(real, ids[:, :-1], 0), np.where(real, ids[:, 1:], IGNORED)

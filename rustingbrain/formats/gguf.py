@@ -169,6 +169,7 @@ def _pieces(name: str, weight: np.ndarray, config: LmConfig) -> Iterator[tuple[s
         return
     _, layer, rest = name.split(".", 2)
     parts, heads = _LAYER_NAMES[rest], config.heads
+    # Fused QKV splits at the heads' widths, and any other fused matrix into equal parts.
     cuts = [heads.q_width, heads.q_width + heads.kv_width] if rest.startswith("attention.qkv") else len(parts)
     for part, piece in zip(parts, np.split(weight, cuts, axis=max(weight.ndim - 2, 0)), strict=True):
         yield f"blk.{layer}.{part}.{'bias' if rest.endswith('bias') else 'weight'}", piece

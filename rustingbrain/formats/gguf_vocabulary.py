@@ -93,7 +93,8 @@ def _add_byte_level(writer: Any, model: dict[str, Any], split: str | None) -> No
 
 def _add_sentencepiece(writer: Any, spec: dict[str, Any], tokens: list[str], kinds: list[Kind]) -> None:
     """llama.cpp joins any two neighbours that make a token, highest score first. Scores follow from the merges."""
-    model, steps = spec["model"], pre_tokenizers.steps(spec["normalizer"]) + pre_tokenizers.steps(spec["pre_tokenizer"])
+    model = spec["model"]
+    steps = pre_tokenizers.steps(spec["normalizer"]) + pre_tokenizers.steps(spec["pre_tokenizer"])
     spaces = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
     metaspace = {"type": "Metaspace", "replacement": _SPACE, "split": False}
     prefixed = [[{"type": "Prepend", "prepend": _SPACE}, spaces]]
@@ -124,15 +125,17 @@ def _add_special_tokens(writer: Any, tokenizer: Tokenizer) -> None:
     if len(tokenizer.start_ids) > 1:
         _refuse("post_processor, which adds several start tokens")
     ends = sorted(tokenizer.end_ids, key=lambda token: token != tokenizer.end_id)
-    ends = ends or tokenizer.encode(END_OF_TRANSMISSION).tolist()[-1:]
+    if not ends:
+        ends = tokenizer.encode(END_OF_TRANSMISSION).tolist()[-1:]
     adders = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id
     for add_end, token in zip(adders, ends, strict=False):
         add_end(token)
     if len(ends) > len(adders):
         left = [tokenizer.decode([token]) for token in ends[len(adders) :]]
         warnings.warn(f"GGUF holds three end tokens, so llama.cpp may not stop at {left}.", stacklevel=2)
-    named = tokenizer.inner.token_to_id(tokenizer.settings.tokens.get("bos_token", ""))
-    for start in [token for token in (*tokenizer.start_ids, named, *ends) if token is not None][:1]:
-        writer.add_bos_token_id(start)
+    named = tokenizer.inner.token_to_id(tokenizer.config.tokens.get("bos_token", ""))
+    starts = [token for token in (*tokenizer.start_ids, named, *ends) if token is not None]
+    if starts:
+        writer.add_bos_token_id(starts[0])
     writer.add_add_bos_token(bool(tokenizer.start_ids))
     writer.add_add_eos_token(False)

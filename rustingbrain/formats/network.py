@@ -13,9 +13,10 @@ CURVES = ("losses", "val_losses")
 
 
 def save(folder: Path, model: DenseStack, overwrite: bool, table: dict[str, Any] | None = None) -> None:
-    history = getattr(model, "history", None)
-    # JSON has no NaN or infinity.
-    curves = history and {name: [x if math.isfinite(x) else None for x in getattr(history, name)] for name in CURVES}
+    curves = None
+    if history := getattr(model, "history", None):
+        # JSON has no NaN or infinity.
+        curves = {name: [x if math.isfinite(x) else None for x in getattr(history, name)] for name in CURVES}
     section = {"network": model.config.arguments(), "history": curves, "table": table}
     weights = model.state_dict()
     write(folder, {"model_type": OWN_TYPE}, section, tensors.layout_of(weights), weights.values(), overwrite)
@@ -24,5 +25,7 @@ def save(folder: Path, model: DenseStack, overwrite: bool, table: dict[str, Any]
 def read(section: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any] | None]:
     """What to build the Network with, and its loss curves if it has been fitted."""
     stored = section["history"]
-    curves = stored and {name: [math.nan if x is None else float(x) for x in stored[name]] for name in CURVES}
+    curves = None
+    if stored:
+        curves = {name: [math.nan if x is None else float(x) for x in stored[name]] for name in CURVES}
     return NetworkConfig.checked(**section["network"]).arguments(), curves

@@ -1,4 +1,4 @@
-"""Recognises how a tokenizer splits text before BPE, for programs that take a name for that and not the rule."""
+"""Names a tokenizer's pre-tokenizer, because llama.cpp and transformers take a name for it and not its regex."""
 
 import json
 from typing import Any

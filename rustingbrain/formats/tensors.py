@@ -20,7 +20,7 @@ Layout = Mapping[str, tuple[tuple[int, ...], DType]]
 
 
 def write(path: Path, layout: Layout, arrays: Iterable[np.ndarray], metadata: Mapping[str, str] | None = None) -> None:
-    """The elements of `arrays`, end to end, are those of the tensors in order, so they can be made as they are needed.
+    """Streams `arrays` to the file one at a time. Flattened and concatenated, they are the tensors of `layout`.
 
     The library's writer takes all tensors at once, which for a model on a GPU is a second copy of it.
     """

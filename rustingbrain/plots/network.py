@@ -32,7 +32,8 @@ def _legend(ax: Any, **options: Any) -> None:
 
 
 def _scatter(ax: Any, net: Network, points: np.ndarray, y: np.ndarray, labels: Sequence[object] | None) -> None:
-    style, classes = dict(s=np.clip(4000 / len(y), 6, 90), edgecolors="white", linewidths=0.4), net.classes_of(y)
+    style = dict(s=np.clip(4000 / len(y), 6, 90), edgecolors="white", linewidths=0.4)
+    classes = net.classes_of(y)
     if classes is None:
         ax.figure.colorbar(ax.scatter(*points.T, c=y[:, 0], **style), ax=ax, label="target")
         return
@@ -47,18 +48,18 @@ def fitted_curve(net: Network, x: Any, y: Any, ax: Any = None) -> Any:
     if (net.config.sizes[0], net.config.sizes[-1]) != (1, 1):
         raise ValueError(f"A curve needs one input and one output, but the network is {list(net.config.sizes)}.")
     x, y = _sample(net, x, y)
-    grid, ax = _around(x, 0.02), axes_for(ax, "Fitted curve", xlabel="x", ylabel="y")
+    grid = _around(x, 0.02)
+    ax = axes_for(ax, "Fitted curve", xlabel="x", ylabel="y")
     layers = net.trace(grid, np.zeros(GRID)).layers
     ax.scatter(x, y, s=14, color="0.6", label="data")
     ax.plot(grid, layers[-1].activation, color="black", label="network")
     if len(layers) > 1:
         parts = layers[-2].activation * net.state_dict()[f"layers.{len(layers) - 1}.weight"]
-        few = parts.shape[1] <= MAX_IN_LEGEND
         for i, part in enumerate(parts.T):
-            style = (
-                dict(label=f"neuron {i + 1}") if few else dict(color="C0", alpha=0.3, label="neurons" if i == 0 else "")
-            )
-            ax.plot(grid, part, "--", linewidth=1, **style)
+            if parts.shape[1] <= MAX_IN_LEGEND:
+                ax.plot(grid, part, "--", linewidth=1, label=f"neuron {i + 1}")
+            else:
+                ax.plot(grid, part, "--", linewidth=1, color="C0", alpha=0.3, label="neurons" if i == 0 else "")
     _legend(ax)
     return ax.figure
 
@@ -87,10 +88,13 @@ def hidden_view(
     if not -n_hidden <= layer < n_hidden:
         raise ValueError(f"There is no hidden layer {layer}: the network has {n_hidden}, counted from 0.")
     x, y = _sample(net, x, y)
-    points, names = net.trace(x, y).layers[layer % n_hidden].activation, ("unit 1", "unit 2")
+    points = net.trace(x, y).layers[layer % n_hidden].activation
+    names = ("unit 1", "unit 2")
     if points.shape[1] > 2:
         points = points - points.mean(axis=0)
-        points, names = points @ np.linalg.svd(points, full_matrices=False)[2][:2].T, ("component 1", "component 2")
+        components = np.linalg.svd(points, full_matrices=False)[2][:2]
+        points = points @ components.T
+        names = ("component 1", "component 2")
     ax = axes_for(ax, f"As hidden layer {layer % n_hidden + 1} sees the data", xlabel=names[0], ylabel=names[1])
     _scatter(ax, net, np.pad(points, ((0, 0), (0, 2 - points.shape[1]))), y, labels)
     return ax.figure

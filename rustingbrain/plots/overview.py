@@ -33,12 +33,15 @@ def overview(model: Any, data: StrPath | tuple[Any, Any] | None = None, kinds: S
     if not isinstance(net, Network):
         raise ValueError(f"There are pictures of a Network or a TableModel, not of a {type(model).__name__}.")
     pictures: dict[str, Callable[..., Any]] = {}
-    labels, held_out = (None, {}) if net is model else (model.classes, model.report["metrics"] or {})
+    is_table = net is not model
+    labels = model.classes if is_table else None
+    held_out = (model.report["metrics"] or {}) if is_table else {}
     if net.history:
         pictures["losses"] = partial(losses, net.history)
     if data is not None:
-        x, y = net.check_batch(*(_arrays(data) if net is model else model.arrays(data)))
-        held_out, (n_inputs, *hidden, n_outputs) = net.evaluate(x, y), net.config.sizes
+        x, y = net.check_batch(*(model.arrays(data) if is_table else _arrays(data)))
+        held_out = net.evaluate(x, y)
+        n_inputs, *hidden, n_outputs = net.config.sizes
         if n_inputs == n_outputs == 1:
             pictures["curve"] = partial(fitted_curve, net, x, y)
         if n_inputs == 2 and net.config.gives_classes:
@@ -54,7 +57,10 @@ def overview(model: Any, data: StrPath | tuple[Any, Any] | None = None, kinds: S
     for kind in kinds:
         if one_of("kind", kind, NEEDS) not in pictures:
             raise ValueError(f"The picture {kind!r} needs {NEEDS[kind]}.")
-    return [pictures[kind](ax=ax) for kind, ax in zip(kinds, panels(len(kinds)), strict=True)][-1]
+    axes = panels(len(kinds))
+    for kind, ax in zip(kinds, axes, strict=True):
+        pictures[kind](ax=ax)
+    return axes[0].figure
 
 
 def _arrays(data: StrPath | tuple[Any, Any]) -> tuple[Any, Any]:

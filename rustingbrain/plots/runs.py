@@ -31,7 +31,8 @@ def runs(folders: StrPath | Sequence[StrPath]) -> Any:
     logs = [_series(path) for path in paths]
     measure, unit = ("loss", "nats a token") if len(paths) == 1 else ("bits_per_byte", "bits per byte")
     with_experts = any("expert_load" in log for log in logs)
-    loss, *others = panels(1 + len(CURVES) + 2 * with_experts, columns=2 + with_experts)
+    n_panels = 1 + len(CURVES)
+    loss, *others = panels(n_panels + 2, columns=3) if with_experts else panels(n_panels, columns=2)
     axes_for(loss, "Loss: training, and validation as dots", xlabel="tokens", ylabel=unit)
     for number, (log, label) in enumerate(zip(logs, _labels(paths), strict=True)):
         colour = f"C{number}"
@@ -39,13 +40,15 @@ def runs(folders: StrPath | Sequence[StrPath]) -> Any:
         loss.plot(*_thinned(log.get(f"val_{measure}", [])), "o", color=colour, markersize=4, markeredgecolor="black")
         for ax, (key, title) in zip(others, CURVES.items(), strict=False):
             axes_for(ax, title, xlabel="tokens").plot(*_thinned(log.get(key, [])), color=colour, linewidth=1)
-        for extreme in (np.min, np.max) if "expert_load" in log else ():
-            curve = [(tokens, extreme(load)) for tokens, load in log["expert_load"]]
-            axes_for(others[-2], "Least and most loaded expert", xlabel="tokens", ylabel="times its fair share")
-            others[-2].plot(*_thinned(curve), color=colour, linewidth=1)
-    for ax in others[: len(CURVES) + with_experts]:
+        if "expert_load" in log:
+            ax = axes_for(others[-2], "Least and most loaded expert", xlabel="tokens", ylabel="times its fair share")
+            for extreme in (np.min, np.max):
+                curve = [(tokens, extreme(load)) for tokens, load in log["expert_load"]]
+                ax.plot(*_thinned(curve), color=colour, linewidth=1)
+    for ax in others[: len(CURVES)]:
         ax.set_ylim(bottom=0)
     if with_experts:
+        others[-2].set_ylim(bottom=0)
         path, log = next((path, log) for path, log in zip(paths, logs, strict=True) if "expert_load" in log)
         ax = axes_for(others[-1], "", xlabel="expert", ylabel="layer with experts")
         ax.set_title(f"Last load in {path.resolve().name}", parse_math=False)
@@ -83,9 +86,10 @@ def _labels(paths: list[Path]) -> list[str]:
     labels = []
     for path, (_, chosen) in zip(paths, settings, strict=True):
         words = [f"{name}={_brief(chosen.get(name))}" for name in differing[:MAX_DIFFERENCES]]
-        labels.append(
-            " " + ": ".join(filter(None, [str(path), ", ".join(words + ["..."] * (len(words) < len(differing)))]))
-        )
+        if len(differing) > MAX_DIFFERENCES:
+            words.append("...")
+        label = f"{path}: {', '.join(words)}" if words else str(path)
+        labels.append(f" {label}")  # Matplotlib leaves out a label that starts with an underscore
     return labels
 
 

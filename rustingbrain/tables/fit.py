@@ -1,5 +1,6 @@
 """From a table to a saved model in one call: what `rustingbrain fit` does."""
 
+import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,7 +15,7 @@ from ..checks import number, one_of, whole_number
 from ..data.split import Split, split
 from ..data.text import StrPath
 from ..formats import folder
-from ..models.network import TINY_PARAMETERS
+from ..models.network import is_tiny
 from ..training.epoch_loop import EpochHistory
 from ..training.optimizers import AdamW
 from . import columns, pd
@@ -25,14 +26,14 @@ from .reading import open_table
 from .roles import TASKS, Target, choose_inputs, read_target
 from .table import ReadOptions, quoted
 
-VALIDATION_SHARE, MIN_VALIDATION_ROWS = 0.15, 8
+VALIDATION_FRACTION, MIN_VALIDATION_ROWS = 0.15, 8
 """Of the rows that are not held out. Fewer than that say nothing about when to stop."""
 WIDTHS = (64, 48, 32)
 DROPOUT = 0.1
 OPTIMIZER = AdamW(lr=3e-3, betas=(0.9, 0.999), weight_decay=0.1)
 MAX_EPOCHS, PATIENCE_STEPS, MIN_PATIENCE = 500, 400, 8
-FINISH_SHARE, FINISH_RATE = 0.25, 1 / 6
-"""The last stretch, relative to the epochs that were kept and to the learning rate."""
+COOLDOWN_FRACTION, COOLDOWN_LR_FACTOR = 0.25, 1 / 6
+"""The final epochs at a low learning rate, relative to the epochs that were kept and to the learning rate."""
 LISTED_ROWS = 20
 
 
@@ -131,8 +132,9 @@ def fit_table(
 
 
 def _split(target: Target, test_fraction: float, seed: int) -> Split:
-    validation = VALIDATION_SHARE * (1 - test_fraction)
-    validation *= validation * len(target.values) >= MIN_VALIDATION_ROWS
+    validation = VALIDATION_FRACTION * (1 - test_fraction)
+    if validation * len(target.values) < MIN_VALIDATION_ROWS:
+        validation = 0.0
     return split(target.values, validation, test_fraction, stratify=target.groups is not None, seed=seed)
 
 
@@ -147,8 +149,10 @@ def _fit_target(name: str, target: Target, training: np.ndarray) -> tuple[Column
 
 def _default_hidden(n_inputs: int, n_outputs: int) -> list[int]:
     """Two layers, narrowed if that spares the wait for kernels to compile."""
-    tiny = (width for width in WIDTHS if (n_inputs + width + n_outputs + 2) * width + n_outputs <= TINY_PARAMETERS)
-    return [next(tiny, WIDTHS[0])] * 2
+    for width in WIDTHS:
+        if is_tiny([n_inputs, width, width, n_outputs]):
+            return [width, width]
+    return [WIDTHS[0], WIDTHS[0]]
 
 
 def _train(
@@ -161,17 +165,20 @@ def _train(
     """Stop early, then finish with small steps that also take in the validation rows."""
     n_rows = len(training[0])
     batch_size = min(max(n_rows // 100, 32), 512)
-    patience = validation and max(MIN_PATIENCE, PATIENCE_STEPS // -(-n_rows // batch_size))
+    steps_per_epoch = math.ceil(n_rows / batch_size)
+    patience = max(MIN_PATIENCE, PATIENCE_STEPS // steps_per_epoch) if validation else None
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Diverged", RuntimeWarning)  # an error here
         history = network.fit(
             *training, epochs, batch_size, OPTIMIZER, validation=validation, patience=patience, progress=progress
         )
         last = history
-        if validation and not history.diverged and (more := int(FINISH_SHARE * (history.best_epoch or 0))):
+        cooldown_epochs = int(COOLDOWN_FRACTION * (history.best_epoch or 0))
+        if validation and cooldown_epochs and not history.diverged:
             x, y = map(np.concatenate, zip(training, validation, strict=True))
-            gentle = replace(OPTIMIZER, lr=OPTIMIZER.lr * FINISH_RATE, weight_decay=0)
-            last, network.history = network.fit(x, y, more, batch_size, gentle, progress=False), history
+            gentle = replace(OPTIMIZER, lr=OPTIMIZER.lr * COOLDOWN_LR_FACTOR, weight_decay=0)
+            last = network.fit(x, y, cooldown_epochs, batch_size, gentle, progress=False)
+            network.history = history  # the loss curves end before the cooldown
     if last.diverged:
         raise ValueError(
             "Training diverged, and nothing was saved. Look for extreme values in the "

@@ -55,7 +55,8 @@ def quoted(value: object) -> str:
 
 
 def listed(values: Sequence[Any], most: int = 5) -> str:
-    return ", ".join(map(quoted, values[:most])) + ", ..." * (len(values) > most)
+    text = ", ".join(map(quoted, values[:most]))
+    return f"{text}, ..." if len(values) > most else text
 
 
 def name_key(name: object) -> str:

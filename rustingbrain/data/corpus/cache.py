@@ -21,7 +21,7 @@ from filelock import FileLock, Timeout
 from ...staging import staged
 
 FOLDER_VARIABLE, LIMIT_VARIABLE = "RUSTINGBRAIN_TOKEN_CACHE", "RUSTINGBRAIN_TOKEN_CACHE_GB"
-DISK_SHARE, MAX_IDLE_DAYS = 0.1, 30
+DISK_FRACTION, MAX_IDLE_DAYS = 0.1, 30
 _ENTRY = re.compile(r"(files|tokenizer|tokens)-[0-9a-f]{32}")
 
 T = TypeVar("T")
@@ -43,7 +43,7 @@ def cached(
     if not _writable(entry):
         with suppress(OSError, ValueError):
             return read(entry / "data")
-        entry = _stand_in(entry.parent) / entry.name
+        entry = _temporary_cache(entry.parent) / entry.name
     try:
         with _locked(entry, on_wait):
             with suppress(FileNotFoundError, ValueError):
@@ -63,14 +63,17 @@ def cached(
 
 
 def keep_while_alive(folder: Path, user: object) -> None:
-    """For `read` to call. On a network drive, removing a file that another machine has mapped would end its run."""
+    """Protects an entry from eviction until `user` is garbage collected.
+
+    On a network drive, removing a file that another machine has mapped would end its run.
+    """
     with suppress(OSError):  # a read-only cache
         lock = FileLock(folder.with_name(f"{secrets.token_hex(8)}.use"), thread_local=False)
         lock.acquire(blocking=False)
-        weakref.finalize(user, _let_go, lock, os.getpid())
+        weakref.finalize(user, _release, lock, os.getpid())
 
 
-def _let_go(lock: FileLock, owner: int) -> None:
+def _release(lock: FileLock, owner: int) -> None:
     if os.getpid() == owner:
         with suppress(OSError):
             lock.release()
@@ -104,7 +107,7 @@ def _writable(entry: Path) -> bool:
 
 
 @functools.cache
-def _stand_in(root: Path) -> Path:
+def _temporary_cache(root: Path) -> Path:
     folder = Path(tempfile.mkdtemp(prefix="rustingbrain-tokens-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     warnings.warn(
@@ -115,17 +118,19 @@ def _stand_in(root: Path) -> Path:
     return folder
 
 
-def _most_bytes(root: Path) -> float:
+def _max_bytes(root: Path) -> float:
     if not (given := os.environ.get(LIMIT_VARIABLE)):
-        return DISK_SHARE * shutil.disk_usage(root).total
+        return DISK_FRACTION * shutil.disk_usage(root).total
     if not re.fullmatch(r"\d+(\.\d*)?", given):
         raise ValueError(f"{LIMIT_VARIABLE} must be a number of gigabytes, such as 50, not {given!r}.")
     return 1e9 * float(given)
 
 
 def _prune(root: Path) -> None:
-    """Keeps the entries used last, as far as they fit. It touches nothing that is not ours, or that is in use."""
-    room, oldest, found = _most_bytes(root), time.time() - MAX_IDLE_DAYS * 86400, []
+    """Evicts the least recently used entries beyond the size limit. Other files and entries in use are left alone."""
+    room = _max_bytes(root)
+    oldest = time.time() - MAX_IDLE_DAYS * 86400
+    found = []
     for entry in root.iterdir():
         if _ENTRY.fullmatch(entry.name):
             with suppress(OSError):  # another process removed it

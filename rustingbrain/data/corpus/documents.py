@@ -35,7 +35,8 @@ def documents_in(
     files: list[Path], encoding: str, text_field: str | None, on_bytes: Callable[[int], None] = lambda size: None
 ) -> Iterator[Iterator[str]]:
     """Documents that are not blank. Every part but the last has PART characters. `on_bytes` gets each file's size."""
-    field, found = TEXT_FIELD if text_field is None else text_field, False
+    field = TEXT_FIELD if text_field is None else text_field
+    found = False
     for file in files:
         for parts in _READERS[format_of(file)](file, encoding, field):
             first = next(parts, "")
@@ -99,7 +100,8 @@ def _parts(value: Any, field: str, file: Path, unit: str, number: int) -> Iterat
     if not isinstance(value, str):
         raise ValueError(f'{file}, {unit} {number}: "{field}" holds {repr(value)[:60]}, which is not text. {_CHOOSE}')
     try:
-        value.isascii() or value.encode()
+        if not value.isascii():
+            value.encode()
     except UnicodeEncodeError as error:
         raise ValueError(
             f'{file}, {unit} {number}: "{field}" holds {value[error.start]!a}, which is half of a character. '

@@ -9,9 +9,9 @@ import numpy as np
 
 from ..text import PART
 
-MANY = 100
+MIN_DOCUMENTS = 100
 """From this many documents on, whole ones are held out."""
-_LOTS = 1 << 16
+_N_BUCKETS = 1 << 16
 
 
 class Part(NamedTuple):
@@ -20,41 +20,44 @@ class Part(NamedTuple):
     text: str
 
 
-def _lot(text: str) -> int:
-    """Copies of a document draw the same lot, so that none is trained on while another is held out."""
+def _bucket(text: str) -> int:
+    """Copies of a document hash to the same bucket, so that none is trained on while another is held out."""
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:2])
 
 
 @dataclass(frozen=True)
 class HoldOut:
-    """Short documents are held out whole if there are many. Any other gives its last `fraction` of characters."""
+    """Short documents are held out whole if there are many. Of any other, the last `fraction` is held out."""
 
     fraction: float
     n_documents: int
     n_characters: int
     long_lengths: dict[int, int]
-    """Of the documents that fill a part, whose length is not known when they start."""
-    n_lots: int
-    """A short document is held out if its lot is below this. With 0, each gives its end."""
+    """By index, the lengths of the documents that are read in several parts."""
+    n_held_buckets: int
+    """A short document is held out if its bucket is below this. With 0, the end of each document is held out."""
 
     @classmethod
     def survey(cls, documents: Iterable[Iterator[str]], fraction: float) -> "HoldOut":
-        by_lot, long_lengths, n_short = [0] * _LOTS, {}, 0
+        """Read the documents once, to choose what `divide` holds out."""
+        bucket_characters = [0] * _N_BUCKETS
+        long_lengths = {}
+        n_short = 0
         for index, parts in enumerate(documents):
             if len(first := next(parts)) == PART:
                 long_lengths[index] = PART + sum(map(len, parts))
             else:
-                by_lot[_lot(first) if fraction else 0] += len(first)
+                bucket_characters[_bucket(first) if fraction else 0] += len(first)
                 n_short += 1
-        below = np.cumsum([0, *by_lot])
+        below = np.cumsum([0, *bucket_characters])
         wanted = fraction * below[-1]
-        n_lots = int(np.abs(below - wanted).argmin())
+        n_held_buckets = int(np.abs(below - wanted).argmin())
         # A few documents that outweigh the rest, or many copies of one, may leave no choice near the fraction.
-        if n_short < MANY or abs(below[n_lots] - wanted) > min(wanted, below[-1] - wanted) / 2:
-            n_lots = 0
-        return cls(
-            fraction, n_short + len(long_lengths), int(below[-1]) + sum(long_lengths.values()), long_lengths, n_lots
-        )
+        error = abs(below[n_held_buckets] - wanted)
+        if n_short < MIN_DOCUMENTS or error > min(wanted, below[-1] - wanted) / 2:
+            n_held_buckets = 0
+        n_characters = int(below[-1]) + sum(long_lengths.values())
+        return cls(fraction, n_short + len(long_lengths), n_characters, long_lengths, n_held_buckets)
 
     def divide(self, documents: Iterable[Iterator[str]]) -> Iterator[Part]:
         """The text of the documents that were surveyed, in order."""
@@ -71,6 +74,6 @@ class HoldOut:
 
     def _training_length(self, index: int, first: str) -> int:
         length = self.long_lengths.get(index, len(first))
-        if self.n_lots and length < PART:
-            return 0 if _lot(first) < self.n_lots else length
+        if self.n_held_buckets and length < PART:
+            return 0 if _bucket(first) < self.n_held_buckets else length
         return length - int(length * self.fraction)

@@ -16,7 +16,7 @@ from ..text import COMPRESSED, DAMAGED, Paths, as_paths, check_encoding, json_li
 RECORDS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".parquet": "parquet", ".pq": "parquet"}
 _SURELY_TEXT = {".txt", ".text", ".md", ".rst"}
 _UNREADABLE = {".7z", ".arrow", ".doc", ".docx", ".epub", ".pdf", ".rar", ".rtf", ".tar", ".tgz", ".zip", ".zst"}
-_LITTER = re.compile(r"\..*|~\$.*|__pycache__|__MACOSX|node_modules|Thumbs\.db|desktop\.ini", re.DOTALL)
+_JUNK = re.compile(r"\..*|~\$.*|__pycache__|__MACOSX|node_modules|Thumbs\.db|desktop\.ini", re.DOTALL)
 _LEFT_OUT = {
     "about the data": re.compile(r"(readme|licen[cs]e|copying|(md5|sha\d+)sums)(\.(md|txt|rst))?", re.IGNORECASE),
     "a backup or unfinished": re.compile(r".*(~|\.(bak|orig|tmp|part|crdownload|incomplete))", re.IGNORECASE),
@@ -57,7 +57,7 @@ def find_files(paths: Paths, encoding: str, exclude: Collection[Path] = ()) -> l
 
 
 def _in_folder(folder: Path, encoding: str, seen: set[Path], alone: bool) -> list[Path]:
-    reasons = {path: _why_not(path, encoding) for path in _walk(folder, seen)}
+    reasons = {path: _reason_to_skip(path, encoding) for path in _walk(folder, seen)}
     data = {
         path: path.relative_to(folder).as_posix().lower()
         for path, reason in reasons.items()
@@ -70,7 +70,7 @@ def _in_folder(folder: Path, encoding: str, seen: set[Path], alone: bool) -> lis
     for path, reason in reasons.items():
         names[reason].append(path)
     files = names.pop("", [])
-    left_out = "; ".join(f"{_some(paths, folder)} ({reason})" for reason, paths in names.items())
+    left_out = "; ".join(f"{_first_names(paths, folder)} ({reason})" for reason, paths in names.items())
     note = left_out and f" Left out of {folder}: {left_out}. A file that you name itself is always read."
     if alone and not files:
         raise ValueError(f"There is no text, JSONL or Parquet file in {folder}.{note}")
@@ -79,7 +79,7 @@ def _in_folder(folder: Path, encoding: str, seen: set[Path], alone: bool) -> lis
     return files
 
 
-def _some(paths: list[Path], folder: Path) -> str:
+def _first_names(paths: list[Path], folder: Path) -> str:
     names = ", ".join(str(path.relative_to(folder)) for path in paths[:3])
     return names + (f" and {len(paths) - 3:,} more" if len(paths) > 3 else "")
 
@@ -88,7 +88,7 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
     """Files and model folders, in one order on every system. Links are followed, and nothing comes twice."""
     for name in sorted(os.listdir(folder)):
         path = folder / name
-        if _LITTER.fullmatch(name) or (real := Path(os.path.realpath(path))) in seen:
+        if _JUNK.fullmatch(name) or (real := Path(os.path.realpath(path))) in seen:
             continue
         seen.add(real)
         if path.is_dir() and not _holds_a_model(path):
@@ -102,7 +102,7 @@ def _holds_a_model(folder: Path) -> bool:
     return any((folder / name).exists() for name in marks)
 
 
-def _why_not(path: Path, encoding: str) -> str:
+def _reason_to_skip(path: Path, encoding: str) -> str:
     """Empty for a file to read. What is named as text is read, so that a fault in it is an error and not a gap."""
     if not path.is_file():
         return "a model or a run" if path.is_dir() else "a broken link or not a file"

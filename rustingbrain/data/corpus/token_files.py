@@ -7,8 +7,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from itertools import chain, groupby
-from operator import itemgetter
+from itertools import groupby
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -72,7 +71,12 @@ class _Stream:
         np.lib.format.write_array_header_1_0(self._file, header)
 
     def add(self, piece: Piece, ids: bytes) -> None:
-        data = self._start + ids if not self._n_bytes else ids if piece.lead else self._separator + self._start + ids
+        if not self._n_bytes:  # the stream's first document
+            data = self._start + ids
+        elif piece.lead:  # the current document continues
+            data = ids
+        else:
+            data = self._separator + self._start + ids
         self._file.write(data)
         self._digest.update(data)
         self._n_tokens += len(data) // self._dtype.itemsize
@@ -84,27 +88,34 @@ class _Stream:
 
 
 def _batches(parts: Iterable[Part]) -> Iterator[tuple[list[bool], list[Piece]]]:
-    sides, batch, size = [], [], 0
-    for (held, _), run in groupby(parts, itemgetter(0, 1)):
-        for piece in pieces(part.text for part in run):
-            sides.append(held)
+    """Pieces in batches of about _BATCH_BYTES, and for each piece whether it is held out."""
+    held_flags, batch, size = [], [], 0
+    for (held, _), document in groupby(parts, lambda part: (part.held, part.document)):
+        for piece in pieces(part.text for part in document):
+            held_flags.append(held)
             batch.append(piece)
-            if (size := size + len(piece.text.encode()) + _PIECE_COST) >= _BATCH_BYTES:
-                yield sides, batch
-                sides, batch, size = [], [], 0
-    yield sides, batch
+            size += len(piece.text.encode()) + _PIECE_COST
+            if size >= _BATCH_BYTES:
+                yield held_flags, batch
+                held_flags, batch, size = [], [], 0
+    yield held_flags, batch
 
 
 def _encoded(parts: Iterable[Part], encode: PieceEncoder) -> Iterator[tuple[bool, Piece, bytes]]:
-    """Two batches are in hand at a time, so that the library's threads work on one while Python does on the other."""
-    waiting: deque[tuple[list[bool], list[Piece], Future[list[bytes]]]] = deque()
+    """Two batches are encoded at a time, so that the library's threads work on one while Python works on the other."""
+    pending: deque[tuple[list[bool], list[Piece], Future[list[bytes]]]] = deque()
+
+    def oldest() -> Iterator[tuple[bool, Piece, bytes]]:
+        held_flags, batch, ids = pending.popleft()
+        return zip(held_flags, batch, ids.result(), strict=True)
+
     with ThreadPoolExecutor(_BATCHES_AT_ONCE) as pool:
-        for item in chain(_batches(parts), [None]):
-            if item:
-                waiting.append((*item, pool.submit(encode, item[1])))
-            while len(waiting) > (_BATCHES_AT_ONCE if item else 0):
-                sides, batch, ids = waiting.popleft()
-                yield from zip(sides, batch, ids.result(), strict=True)
+        for held_flags, batch in _batches(parts):
+            pending.append((held_flags, batch, pool.submit(encode, batch)))
+            if len(pending) > _BATCHES_AT_ONCE:
+                yield from oldest()
+        while pending:
+            yield from oldest()
 
 
 def write(folder: Path, parts: Iterable[Part], tokenizer: Tokenizer) -> None:
@@ -112,7 +123,7 @@ def write(folder: Path, parts: Iterable[Part], tokenizer: Tokenizer) -> None:
     with (folder / "training.npy").open("wb") as training, (folder / "validation.npy").open("wb") as validation:
         streams = [_Stream(file, tokenizer) for file in (training, validation)]
         for held, piece, ids in _encoded(parts, PieceEncoder(tokenizer, dtype)):
-            streams[held].add(piece, ids)
+            streams[1 if held else 0].add(piece, ids)
         header = {"format_version": FORMAT_VERSION, "tokenizer": tokenizer_digest(tokenizer)}
         header |= {name: stream.finish() for name, stream in zip(_STREAMS, streams, strict=True)}
     (folder / HEADER).write_text(json.dumps(header, indent=2) + "\n", "utf-8")
@@ -128,7 +139,7 @@ def read(folder: Path, tokenizer: Tokenizer) -> TokenFiles:
             raise ValueError("it was made with another tokenizer")
         stated = [header[name] for name in _STREAMS]
         training, validation = (_mapped(folder / f"{name}.npy", _dtype(tokenizer), header[name]) for name in _STREAMS)
-        measured = stated[len(validation) > 0]
+        measured = header["validation" if len(validation) else "training"]
         fingerprint = digest_of(header["tokenizer"], [stream["sha256"] for stream in stated])
         bytes_per_token = measured["text_bytes"] / max(measured["tokens"], 1)
         return TokenFiles(training, validation, fingerprint, bytes_per_token)

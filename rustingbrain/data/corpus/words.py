@@ -80,22 +80,25 @@ def exact_rules(encoder: Encoder) -> list[tuple[bytes, bytes, bytes]]:
 
 
 def _representatives(data: bytes, bounds: np.ndarray) -> np.ndarray:
-    """For each word, the index of an equal word that stands for itself. Most equal words get the same one.
+    """For each word, the index of an equal word that is encoded in its place. Most equal words get the same one.
 
     All words write their index into a hash table. Each then adopts the one that it finds there, if their bytes agree.
     """
-    starts, lengths = bounds[:-1], np.diff(bounds)
-    eights = np.ndarray(len(data) + 8, "<u8", data + bytes(16), strides=(1,))  # the 8 bytes from each place on
+    starts = bounds[:-1]
+    lengths = np.diff(bounds)
+    next_8_bytes = np.ndarray(len(data) + 8, "<u8", data + bytes(16), strides=(1,))  # overlapping views
     short = np.minimum(lengths, 16)
-    low, high = eights[starts] & _KEY_MASKS[0][short], eights[starts + 8] & _KEY_MASKS[1][short]
+    # The key is a word's first 16 bytes, as two integers.
+    low = next_8_bytes[starts] & _KEY_MASKS[0][short]
+    high = next_8_bytes[starts + 8] & _KEY_MASKS[1][short]
     bits = len(starts).bit_length() + 1
-    slots = ((low + high * 0xBF58476D1CE4E5B9) * 0x9E3779B97F4A7C15 >> 64 - bits).view(np.int64)
-    own, table = np.arange(len(starts)), np.empty(1 << bits, np.int32)
+    slots = (((low + high * 0xBF58476D1CE4E5B9) * 0x9E3779B97F4A7C15) >> (64 - bits)).view(np.int64)
+    own = np.arange(len(starts))
+    table = np.empty(1 << bits, np.int32)
     table[slots] = own
     found = table[slots].astype(np.intp)
-    return np.where(
-        (low[found] == low) & (high[found] == high) & (lengths[found] == short) & (lengths <= 16), found, own
-    )
+    equal = (low[found] == low) & (high[found] == high) & (lengths[found] == short) & (lengths <= 16)
+    return np.where(equal, found, own)
 
 
 class PieceEncoder:
@@ -115,19 +118,19 @@ class PieceEncoder:
         bounds = self._cutter.bounds(data, piece_bounds)
         if len(data) > _LONG_WORD * len(bounds):  # such words do not come again
             return self._packed(self._encoder.encode_each([piece.text for piece in batch]))
-        stand_in = _representatives(data, bounds)
-        chosen = np.flatnonzero(stand_in == np.arange(len(stand_in)))
+        representative = _representatives(data, bounds)
+        chosen = np.flatnonzero(representative == np.arange(len(representative)))
         encoded = self._ids(
             [data[a:b] for a, b in zip(bounds[chosen].tolist(), bounds[chosen + 1].tolist(), strict=True)]
         )
 
         # Each word copies the ids of its representative.
-        counts, sources = np.empty((2, len(stand_in)), np.intp)
+        counts, sources = np.empty((2, len(representative)), np.intp)
         counts[chosen] = np.fromiter(map(len, encoded), np.intp) // self._dtype.itemsize
         sources[chosen] = counts[chosen].cumsum() - counts[chosen]
-        counts = counts[stand_in]
+        counts = counts[representative]
         places = np.concatenate([[0], counts.cumsum()])
-        copies = np.repeat(sources[stand_in] - places[:-1], counts) + np.arange(places[-1])
+        copies = np.repeat(sources[representative] - places[:-1], counts) + np.arange(places[-1])
         ids = np.frombuffer(b"".join(encoded), self._dtype)[copies]
         return [ids[a:b].tobytes() for a, b in pairwise(places[np.searchsorted(bounds, piece_bounds)].tolist())]
 

@@ -13,7 +13,7 @@ from ..text import json_lines
 from ..tokenizer import Tokenizer
 
 Record = tuple[str, Any]
-"""Where it stands, for messages, and its value."""
+"""Its file and line, for error messages, and its value."""
 
 FORMS = '{"messages": [{"role": ..., "content": ...}, ...]} or {"prompt": ..., "completion": ...}'
 
@@ -33,7 +33,7 @@ class Example(NamedTuple):
 class Examples:
     kept: list[Example] = field(default_factory=list)
     cut: list[str] = field(default_factory=list)
-    """Where those stand that were too long, and lost the end of their answers."""
+    """The file and line of each example that was truncated, and lost the end of its answers."""
     dropped: list[str] = field(default_factory=list)
     """The same for those whose first answer starts past the limit."""
     longest: int = 0
@@ -129,7 +129,6 @@ def split_examples(examples: Sequence[Example], fraction: float) -> tuple[list[E
     digests = [example.digest for example in examples]
     distinct = sorted(set(digests))
     held = set(distinct[: min(round(fraction * len(distinct)), len(distinct) - 1)])
-    sides: tuple[list[Example], list[Example]] = [], []
-    for example, digest in zip(examples, digests, strict=True):
-        sides[digest in held].append(example)
-    return sides
+    training = [example for example, digest in zip(examples, digests, strict=True) if digest not in held]
+    validation = [example for example, digest in zip(examples, digests, strict=True) if digest in held]
+    return training, validation

@@ -16,10 +16,12 @@ _WORD = re.compile(r"\w+|[^\w\s]+|\s{2,}")
 
 def bpe_sample(texts: Iterable[str], n_characters: int) -> list[str]:
     """All of a small text, and evenly spread pieces of a large one, which has about n_characters."""
-    share, due, spread = MAX_CHARACTERS / max(n_characters, 1), 0.0, []
+    fraction = MAX_CHARACTERS / max(n_characters, 1)
+    due = 0.0  # characters by which the sample is behind that fraction
+    spread = []
     for text in texts:
         for piece in cut_at_words(text):
-            due += share * len(piece)
+            due += fraction * len(piece)
             if due > 0:
                 spread.append(piece)
                 due -= len(piece)

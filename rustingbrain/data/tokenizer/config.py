@@ -19,7 +19,7 @@ def _optional(file: Path) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class TokenizerSettings:
+class TokenizerConfig:
     """Fields that we have no use for are kept too, so that transformers finds them again in a folder that we save."""
 
     fields: dict[str, Any] = field(default_factory=dict)
@@ -30,7 +30,7 @@ class TokenizerSettings:
     """Those of both."""
 
     @classmethod
-    def read(cls, folder: Path) -> "TokenizerSettings":
+    def read(cls, folder: Path) -> "TokenizerConfig":
         fields = _optional(folder / "tokenizer_config.json")
         if "added_tokens_decoder" not in fields:  # the older form
             fields |= _optional(folder / "special_tokens_map.json")
@@ -49,14 +49,14 @@ class TokenizerSettings:
                 f"{folder}: eos_token_id in config.json or generation_config.json holds {end_ids}, not ids."
             )
         ids = {name: config[name] for name in _ID_FIELDS if config.get(name) is not None}
-        settings = cls(fields, ids | generation, tuple(end_ids))
+        result = cls(fields, ids | generation, tuple(end_ids))
         try:
-            texts = [*settings.tokens.values(), *dict(settings.added_tokens), settings.chat_template or ""]
+            texts = [*result.tokens.values(), *dict(result.added_tokens), result.chat_template or ""]
             if not all(isinstance(text, str) for text in texts):
                 raise TypeError("a token or the chat template is not text")
         except (LookupError, TypeError, AttributeError, ValueError) as error:
             raise ValueError(f"{folder / 'tokenizer_config.json'} is damaged: {error!r}") from None
-        return settings
+        return result
 
     def write(self, folder: Path, tokens: dict[str, str], ids: dict[str, Any]) -> None:
         # With any other class, transformers would build a pipeline of its own in place of that in tokenizer.json.
@@ -85,7 +85,7 @@ class TokenizerSettings:
             template = {entry["name"]: entry["template"] for entry in template}
         return (template.get("default") if isinstance(template, dict) else template) or None
 
-    def with_chat_template(self, template: str) -> "TokenizerSettings":
+    def with_chat_template(self, template: str) -> "TokenizerConfig":
         return (
             self if template == self.chat_template else replace(self, fields=self.fields | {"chat_template": template})
         )

@@ -13,7 +13,7 @@ from tokenizers import decoders, models, pre_tokenizers
 from ...checks import whole_number
 from ..text import StrPath
 from . import chat
-from .config import TokenizerSettings
+from .config import TokenizerConfig
 from .encoder import Encoder, cut_at_words
 
 KINDS = ("bpe", "byte", "char")
@@ -36,18 +36,18 @@ def _byte_symbols() -> list[str]:
 class Tokenizer(Encoder):
     """Make one with `bpe`, `byte`, `char` or `load`."""
 
-    def __init__(self, inner: tokenizers.Tokenizer, settings: TokenizerSettings | None = None) -> None:
+    def __init__(self, inner: tokenizers.Tokenizer, config: TokenizerConfig | None = None) -> None:
         inner.no_truncation()
         inner.no_padding()
-        self.inner, self.settings = inner, settings or TokenizerSettings()
-        for content, options in self.settings.added_tokens:
+        self.inner, self.config = inner, config or TokenizerConfig()
+        for content, options in self.config.added_tokens:
             if inner.token_to_id(content) is None:
                 inner.add_tokens([tokenizers.AddedToken(content, **options)])
         self.ids = np.array(sorted(set(inner.get_vocab().values())), np.int64)
         if not self.ids.size:
             raise ValueError("The tokenizer has no tokens.")
-        listed = [token for token in self.settings.end_ids if token in self.ids]
-        named = inner.token_to_id(self.settings.tokens.get("eos_token", END_OF_TEXT))
+        listed = [token for token in self.config.end_ids if token in self.ids]
+        named = inner.token_to_id(self.config.tokens.get("eos_token", END_OF_TEXT))
         if named is None:
             named = next((token for token in listed if token in inner.get_added_tokens_decoder()), None)
         self.end_id: int | None = named
@@ -99,33 +99,33 @@ class Tokenizer(Encoder):
 
     @classmethod
     def load(cls, path: StrPath) -> "Tokenizer":
-        """From a tokenizer.json, or a folder that holds one, with the settings that lie beside it."""
+        """From a tokenizer.json, or a folder that holds one, with the config files beside it."""
         file = Path(path, "tokenizer.json") if Path(path).is_dir() else Path(path)
         if not file.is_file():
             raise FileNotFoundError(f"{file} does not exist. A tokenizer is {', '.join(KINDS)} or a tokenizer.json.")
-        settings = TokenizerSettings.read(file.parent)
+        config = TokenizerConfig.read(file.parent)
         try:
-            return cls(tokenizers.Tokenizer.from_file(str(file)), settings)
+            return cls(tokenizers.Tokenizer.from_file(str(file)), config)
         except Exception as error:  # the library raises nothing more specific
             raise ValueError(f"{file} is damaged or no tokenizer: {error}") from None
 
     def save(self, folder: Path) -> None:
-        """Write tokenizer.json and its settings into a folder that exists."""
+        """Write tokenizer.json and its config files into a folder that exists."""
         (folder / "tokenizer.json").write_text(self.inner.to_str(), "utf-8")
-        self.settings.write(folder, self._named_tokens, self.special_ids)
+        self.config.write(folder, self._named_tokens, self.special_ids)
 
     @property
     def _named_tokens(self) -> dict[str, str]:
         end = {} if self.end_id is None else {"eos_token": self.inner.id_to_token(self.end_id)}
-        return self.settings.tokens | end
+        return self.config.tokens | end
 
     @property
     def special_ids(self) -> dict[str, Any]:
         """The start, end and padding tokens as a model's config lists them."""
         ids: dict[str, Any] = {}
         for name in ("bos_token", "pad_token"):
-            token = self.settings.tokens.get(name)
-            ids[f"{name}_id"] = self.settings.generation.get(f"{name}_id", token and self.inner.token_to_id(token))
+            token = self.config.tokens.get(name)
+            ids[f"{name}_id"] = self.config.generation.get(f"{name}_id", token and self.inner.token_to_id(token))
         ids["eos_token_id"] = list(self.end_ids) if len(self.end_ids) > 1 else next(iter(self.end_ids), None)
         return {name: value for name, value in ids.items() if value is not None}
 
@@ -145,14 +145,14 @@ class Tokenizer(Encoder):
     @property
     def chat_template(self) -> str | None:
         """The Jinja source that `encode_chat` renders."""
-        return self.settings.chat_template
+        return self.config.chat_template
 
     def for_chat(self, template: str | None = None) -> "Tokenizer":
         """A copy whose chat template is `template`, else its own, else the default. What closes an answer is an end."""
         if template is None and (template := self.chat_template) is None:
             template = chat.default_template(self.decode(self.start_ids), self._default_closing())
         other = copy.copy(self)
-        other.settings = self.settings.with_chat_template(template)
+        other.config = self.config.with_chat_template(template)
         closing = other._chat().closing
         if closing in self._markers:
             other.end_ids = tuple(dict.fromkeys([*self.end_ids, self._markers[closing]]))
