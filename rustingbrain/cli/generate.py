@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -24,11 +23,11 @@ def generate(
     max_new_tokens: int = 200,
     temperature: Annotated[float, Option(help="0 always takes the most likely token.")] = 0.8,
     top_k: Annotated[int | None, Option(help="Sample among this many most likely tokens.")] = None,
-    top_p: Annotated[float, Option(help="Sample among the likeliest tokens that make up this share.")] = 1.0,
-    min_p: Annotated[float, Option(help="Leave out tokens with less than this share of the best one's chance.")] = 0.0,
+    top_p: Annotated[float, Option(help="Sample among the likeliest tokens up to this total probability.")] = 1.0,
+    min_p: Annotated[float, Option(help="Leave out tokens below this fraction of the top probability.")] = 0.0,
     repetition_penalty: Annotated[float, Option(help="Above 1, makes tokens that have appeared less likely.")] = 1.0,
     stop: Annotated[list[str] | None, Option(help="End before this text. Repeat it for several.")] = None,
-    seed: Annotated[int | None, Option(help="Makes sampling repeat.")] = None,
+    seed: Annotated[int | None, Option(help="Makes sampling reproducible.")] = None,
     quantize: Quantize = None,
     backend: Backend = "auto",
     precision: Precision = "auto",
@@ -64,18 +63,28 @@ def _show(pieces: Iterable[str], start: str = "") -> None:
 
 def _converse(conversation: "rb.Conversation", as_json: bool) -> None:
     """Answers each line of standard input. At a terminal, neither Ctrl-C nor a refused message ends it."""
-    if typed := sys.stdin.isatty():
+    interactive = sys.stdin.isatty()
+    if interactive:
         print("Ctrl-C stops an answer, and Ctrl-D (on Windows, Ctrl-Z) ends the conversation.", file=sys.stderr)
     while True:
-        print("> " * typed, end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
+        if interactive:
+            print("> ", end="", file=sys.stderr, flush=True)
+        line = sys.stdin.readline()
+        if not line:
             break
+        if not line.strip():
+            continue
         try:
-            with suppress(*[KeyboardInterrupt] * typed):
-                if line.strip():
-                    (list if as_json else _show)(conversation.say(line.rstrip("\r\n")))
+            answer = conversation.say(line.rstrip("\r\n"))
+            if as_json:
+                list(answer)  # generating it adds it to the messages
+            else:
+                _show(answer)
+        except KeyboardInterrupt:
+            if not interactive:
+                raise
         except ValueError as error:
-            if not typed:
+            if not interactive:
                 raise
             print(f"Error: {printable(str(error))}", file=sys.stderr)
     if as_json:

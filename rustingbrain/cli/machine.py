@@ -23,14 +23,13 @@ def info(as_json: Json = False) -> None:
     print_text(f"{hardware['processor']}, {hardware['cores']} cores{memory}, {hardware['system']}")
     print_text(", ".join(f"{name} {version}" for name, version in report["versions"].items()) + "\n")
     for name, backend in report["backends"].items():
-        detail = (
-            f"{backend['description']}; auto precision {backend['auto_precision']}"
-            if backend["available"]
-            else backend["reason"]
-        )
-        print_text(
-            f"{name:6} {'auto' if name == report['auto'] else 'yes' if backend['available'] else 'no':5} {detail}"
-        )
+        if backend["available"]:
+            status = "auto" if name == report["auto"] else "yes"
+            detail = f"{backend['description']}; auto precision {backend['auto_precision']}"
+        else:
+            status = "no"
+            detail = backend["reason"]
+        print_text(f"{name:6} {status:5} {detail}")
 
 
 def check(
@@ -40,7 +39,8 @@ def check(
 ) -> None:
     """Compare every kernel with the portable float64 one, on this machine."""
     device = rb.get_backend(backend)
-    pending, outcomes = rb.check(device, precision), []
+    pending = rb.check(device, precision)
+    outcomes = []
     print(f"Checking {device.name}: {device.describe()}", file=sys.stderr)
     for outcome in pending:
         outcomes.append(outcome)

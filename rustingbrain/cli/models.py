@@ -56,7 +56,8 @@ def export(
     """Write a language model as a GGUF file for llama.cpp."""
     from ..formats import gguf
 
-    one_of("--type", type := type.lower(), gguf.TYPES)
+    type = type.lower()
+    one_of("--type", type, gguf.TYPES)
     gguf.check_destination(out, overwrite, replace_export=False)
     language_model(model, "cpu", "auto", None).export(out, type, context_length=context_length, overwrite=overwrite)
     size = out.stat().st_size
