@@ -57,7 +57,7 @@ def test_an_adapter_takes_part_in_every_step(rank, precision, monkeypatch):
     lm = model(precision=precision)
     lm.add_adapter(rank)
     replayed = with_lively_weights(lm).generate("once", 20, temperature=0)
-    monkeypatch.setattr("rustingbrain.inference.decoder._only_kernels", lambda _: False)
+    monkeypatch.setattr(type(lm.backend), "replayable", False)
     assert replayed == lm.generate("once", 20, temperature=0)
 
 

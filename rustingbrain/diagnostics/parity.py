@@ -23,7 +23,7 @@ class Outcome:
     precision: str
     error: float
     worst: str
-    """The result with the largest error."""
+    """The result with the largest error, or the exception that the case ended in."""
 
     @property
     def passed(self) -> bool:
@@ -46,7 +46,11 @@ def relative_error(found: np.ndarray, wanted: np.ndarray) -> float:
 
 
 def compare(case: Case, backend: Backend, precision: str) -> Outcome:
-    found, wanted = results(case, backend, precision), results(case, get_backend("numpy"), "float64")
+    wanted = results(case, get_backend("numpy"), "float64")
+    try:
+        found = results(case, backend, precision)
+    except Exception as error:  # a wrong kernel can raise anything, in itself or in the one that reads its results
+        return Outcome(case.name, precision, math.inf, f"{type(error).__name__}: {error}".splitlines()[0])
     errors = {name: relative_error(found[name], wanted[name]) for name in wanted}
     worst = max(errors, key=errors.__getitem__)
     return Outcome(case.name, precision, errors[worst], worst)

@@ -1,4 +1,4 @@
-"""A batch of sequences in a key/value cache: one pass reads their prompts, and each step adds a token to all."""
+"""A batch of sequences in a key/value cache: one pass prefills it, and each step adds a token to all."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -8,11 +8,12 @@ import numpy as np
 
 from ..backends.operands import BANNED, SEEN, Array, Sampling, accumulation_dtype
 from ..models.transformer import Transformer
-from ..nn import Module, Pass, Positions, ops
+from ..nn import Pass, Positions, ops
 from ..nn.attention import KvCache
+from .custom_layers import cache_is_exact, only_kernels
 
 PADDING = 0.25
-"""Prompts are read together while padding them to one length adds at most this share,"""
+"""Prompts are prefilled together while padding them to one length adds at most this share,"""
 FREE_ROWS = 64
 """or this many rows, which cost less than another pass over the weights."""
 
@@ -28,17 +29,17 @@ class Decoder:
         sampling: Sampling,
         allowed: np.ndarray,
     ) -> None:
-        marks = np.full((len(prompts), model.config.vocab_size), BANNED, np.int8)
-        marks[:, allowed] = 0
-        for row, prompt in zip(marks, prompts, strict=True):
-            row[prompt] = np.maximum(row[prompt], SEEN)
-        self._model, self._sampling, self._only_kernels = model, sampling, _only_kernels(model)
-        self._prepare(KvCache(len(prompts), capacity), model.backend.asarray(marks))
+        self._model = model
+        self._sampling = sampling
+        self._only_kernels = only_kernels(model)
+        self._prepare(KvCache(len(prompts), capacity), _first_marks(model, prompts, allowed))
         for rows in _groups([len(prompt) for prompt in prompts], model.backend.micro_batch_tokens):
             self.prefill(rows.start, prompts[rows])
 
     def _prepare(self, cache: KvCache, marks: Array) -> None:
-        model, self._cache, self._marks = self._model, cache, marks
+        model = self._model
+        self._cache = cache
+        self._marks = marks
         self._tokens = model.backend.zeros((cache.batch,), np.int32)
         step = partial(_step, model, cache, model.rope_table(cache.capacity), marks, self._sampling, self._tokens)
         self._step = model.backend.decoding(step, self._only_kernels)
@@ -50,10 +51,12 @@ class Decoder:
         """
         if (longest := max(map(len, contexts))) == 1:
             return
-        model, ids = self._model, np.zeros((len(contexts), max(longest - 1, 2)), np.int32)  # one row would be a step
+        model = self._model
+        ids = np.zeros((len(contexts), max(longest - 1, 2)), np.int32)  # one row would be a step
         for row, context in zip(ids, contexts, strict=True):
             row[: len(context) - 1] = context[:-1]
-        cache, on_device = replace(self._cache, rows=slice(first, first + len(ids))), model.backend.asarray(ids)
+        cache = replace(self._cache, rows=slice(first, first + len(ids)))
+        on_device = model.backend.asarray(ids)
         positions = model.positions(on_device, cache=cache)
         model.backend.transient(lambda: model.hidden(Pass(model.backend, model.dtype), on_device.ravel(), positions))
 
@@ -64,10 +67,7 @@ class Decoder:
             np.array(positions, np.int32),
             np.array(shares, accumulation_dtype(self._model.dtype)),
         )
-        tokens = self._model.backend.to_numpy(self._tokens).tolist()
-        if min(tokens) < 0:
-            raise ValueError("The model's logits are not finite: its training diverged, or its weights are damaged.")
-        return tokens
+        return _read_tokens(self._model, self._tokens)
 
     def keep(self, rows: Sequence[int], length: int) -> None:
         """Go on with only these sequences, in rising order, of which none is longer than `length`."""
@@ -78,6 +78,61 @@ class Decoder:
                     array[new] = array[old]
         layers = {layer: stored[: len(rows)] for layer, stored in layers.items()}
         self._prepare(KvCache(len(rows), self._cache.capacity, layers), self._marks[: len(rows)])
+
+
+class UncachedDecoder:
+    """The same for a model that the cache does not suit. Each step is a whole pass over each sequence."""
+
+    def __init__(
+        self, model: Transformer, prompts: Sequence[Sequence[int]], sampling: Sampling, allowed: np.ndarray
+    ) -> None:
+        self._model = model
+        self._sampling = sampling
+        self._contexts = [list(prompt) for prompt in prompts]
+        marks = _first_marks(model, prompts, allowed)
+        self._marks = [marks[row : row + 1] for row in range(len(prompts))]
+
+    def prefill(self, first: int, contexts: Sequence[Sequence[int]]) -> None:
+        self._contexts[first : first + len(contexts)] = map(list, contexts)
+
+    def step(self, ids: Sequence[int], positions: Sequence[int], shares: Sequence[float]) -> list[int]:
+        model, backend = self._model, self._model.backend
+        tokens = backend.zeros((len(ids),), np.int32)
+        for row, context in enumerate(self._contexts):
+            context[positions[row] :] = [ids[row]]
+            on_device = backend.asarray([context], np.int32)
+            hidden = model.hidden(Pass(backend, model.dtype), on_device.ravel(), model.positions(on_device))
+            logits = backend.dense(hidden.data[-1:], model.head.weight.weight, None, True)
+            share = backend.asarray([shares[row]], accumulation_dtype(model.dtype))
+            backend.sample(logits, self._marks[row], share, self._sampling, tokens[row : row + 1])
+        return _read_tokens(model, tokens)
+
+    def keep(self, rows: Sequence[int], length: int) -> None:
+        self._contexts = [self._contexts[row] for row in rows]
+        self._marks = [self._marks[row] for row in rows]
+
+
+def start_decoding(
+    model: Transformer, prompts: Sequence[Sequence[int]], capacity: int, sampling: Sampling, allowed: np.ndarray
+) -> Decoder | UncachedDecoder:
+    if only_kernels(model) or cache_is_exact(model, capacity):
+        return Decoder(model, prompts, capacity, sampling, allowed)
+    return UncachedDecoder(model, prompts, sampling, allowed)
+
+
+def _first_marks(model: Transformer, prompts: Sequence[Sequence[int]], allowed: np.ndarray) -> Array:
+    marks = np.full((len(prompts), model.config.vocab_size), BANNED, np.int8)
+    marks[:, allowed] = 0
+    for row, prompt in zip(marks, prompts, strict=True):
+        row[prompt] = np.maximum(row[prompt], SEEN)
+    return model.backend.asarray(marks)
+
+
+def _read_tokens(model: Transformer, on_device: Array) -> list[int]:
+    tokens = model.backend.to_numpy(on_device).tolist()
+    if min(tokens) < 0:
+        raise ValueError("The model's logits are not finite: its training diverged, or its weights are damaged.")
+    return tokens
 
 
 def _step(
@@ -96,25 +151,12 @@ def _step(
     model.backend.sample(ops.dense(hidden, model.head.weight, wide=True).data, marks, shares, sampling, tokens)
 
 
-def _groups(lengths: list[int], most_rows: int) -> Iterator[slice]:
-    """Cut falling lengths into the runs that are read together."""
+def _groups(lengths: list[int], max_rows: int) -> Iterator[slice]:
+    """Cut falling lengths into the runs that are prefilled together."""
     start = 0
     for stop in range(1, len(lengths) + 1):
-        real, padded = sum(lengths[start : stop + 1]), lengths[start] * (stop + 1 - start)
-        if stop == len(lengths) or padded > min(most_rows, real + max(PADDING * real, FREE_ROWS)):
+        real = sum(lengths[start : stop + 1])
+        padded = lengths[start] * (stop + 1 - start)
+        if stop == len(lengths) or padded > min(max_rows, real + max(PADDING * real, FREE_ROWS)):
             yield slice(start, stop)
             start = stop
-
-
-def _only_kernels(model: Transformer) -> bool:
-    """Whether all its layers are our own, which do nothing in a step but call kernels."""
-
-    def ours(value: object) -> bool:
-        if isinstance(value, dict | list | tuple):
-            return all(map(ours, value.values() if isinstance(value, dict) else value))
-        if not isinstance(value, Module):
-            return not callable(value)
-        return type(value).__module__.startswith(f"{__name__.partition('.')[0]}.") and ours(vars(value))
-
-    parts = [value for name, value in vars(model).items() if name != "block"]
-    return type(model).hidden is Transformer.hidden and ours(parts)

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..backends.operands import Sampling
 from ..models.transformer import Transformer
-from .decoder import Decoder
+from .decoder import start_decoding
 
 SHARE_STEPS = 1 << 24
 """A random share is a whole number of these, so that it stays below 1 in float32."""
@@ -30,10 +30,12 @@ def generate(
     """Each new token, which is one of the ids `allowed`, with the sequence that it continues."""
     if not max_new_tokens:
         return
-    limit, backend, rows = model.config.max_seq_len, model.backend, sorted(batch, key=lambda row: -len(row.context))
+    backend = model.backend
+    limit = model.config.max_seq_len
+    rows = sorted(batch, key=lambda row: -len(row.context))
     capacity = max(min(limit, len(rows[0].context) + max_new_tokens), 2)
     with backend.active():
-        decoder = Decoder(model, [row.context for row in rows], capacity, sampling, allowed)
+        decoder = start_decoding(model, [row.context for row in rows], capacity, sampling, allowed)
     for remaining in range(max_new_tokens, 0, -1):
         if not (going := [i for i, row in enumerate(rows) if not row.finished]):
             return

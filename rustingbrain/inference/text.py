@@ -10,7 +10,9 @@ class TextStream:
     """Holds text back while it ends inside a character, or in what may become a stop string."""
 
     def __init__(self, decode: Callable[[list[int]], str], prompt: Sequence[int], stops: Sequence[str]) -> None:
-        self._decode, self._stops, self._held = decode, stops, ""
+        self._decode = decode
+        self._stops = stops
+        self._held = ""
         # Tokens are decoded after those before them, because some tokenizers drop a space at the start of a text.
         self._before, self._given = list(prompt), len(decode(list(prompt)))
         self._waiting: list[int] = []

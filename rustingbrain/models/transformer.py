@@ -21,6 +21,8 @@ from .config import LmConfig
 class Block(nn.Module):
     """One decoder layer. A replacement takes the same arguments, here and when called."""
 
+    replayable = True
+
     def __init__(self, config: LmConfig, layer: int) -> None:
         # Every branch adds to the residual stream, so each starts smaller in a deeper model.
         width, out_std = config.d_model, INIT_STD / math.sqrt(2 * config.n_layers)

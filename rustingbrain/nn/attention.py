@@ -44,6 +44,8 @@ class Positions:
 class Attention(Module):
     """Grouped-query attention, with Q, K and V stored as one matrix."""
 
+    replayable = True
+
     def __init__(
         self, width: int, heads: Heads, bias: bool = False, qk_norm_eps: float | None = None, out_std: float = INIT_STD
     ) -> None:

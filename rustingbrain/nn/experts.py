@@ -11,6 +11,8 @@ from .tape import Tensor
 class MixtureOfExperts(Module):
     """Sends each token to its k most probable experts, and drops none."""
 
+    replayable = True
+
     def __init__(
         self,
         width: int,

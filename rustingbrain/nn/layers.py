@@ -13,6 +13,7 @@ INIT_STD = 0.02
 class Dense(Module):
     """x @ weight.T + bias, plus what its adapter adds, if it has one."""
 
+    replayable = True
     adapter: Adapter | None = None
 
     def __init__(self, n_in: int, n_out: int, bias: bool = False, std: float = INIT_STD) -> None:
@@ -26,6 +27,8 @@ class Dense(Module):
 class Embedding(Module):
     """One learned row an id."""
 
+    replayable = True
+
     def __init__(self, n_ids: int, width: int, std: float = INIT_STD) -> None:
         self.weight = Parameter((n_ids, width), std=std, hidden=False)
 
@@ -35,6 +38,8 @@ class Embedding(Module):
 
 class RmsNorm(Module):
     """Adds a branch to the residual stream and normalises the sum, in one pass. Returns both."""
+
+    replayable = True
 
     def __init__(self, width: int, eps: float = 1e-5) -> None:
         self.weight = Parameter((width,), mean=1.0)
@@ -47,6 +52,8 @@ class RmsNorm(Module):
 class SwiGlu(Module):
     """The feed-forward layer down(silu(gate(x)) * up(x)), with gate and up stored as one matrix."""
 
+    replayable = True
+
     def __init__(self, width: int, hidden: int, out_std: float = INIT_STD) -> None:
         self.gate_up = Dense(width, 2 * hidden)
         self.gate_up.weight.parts = hidden, hidden
@@ -58,6 +65,8 @@ class SwiGlu(Module):
 
 class Dropout(Module):
     """Zeroes a share of its input in training, and does nothing otherwise."""
+
+    replayable = True
 
     def __init__(self, rate: float) -> None:
         self.rate = number("dropout", rate, zero=True, below=1)

@@ -16,6 +16,8 @@ class Adapter(Module):
     transposed Bs side by side.
     """
 
+    replayable = True
+
     def __init__(self, n_in: int, spans: Sequence[tuple[int, int]], rank: int, scale: float) -> None:
         self.spans, self.scale = tuple(spans), float(scale)
         # PEFT draws A uniformly within 1 / sqrt(n_in), which has this deviation. B starts at zero.

@@ -10,6 +10,7 @@ import numpy as np
 from ..backends import Backend, choose_backend, choose_dtype
 from ..backends.operands import BFLOAT16, Array, Weight, accumulation_dtype
 from ..checks import whole_number
+from .read_only import read_only
 from .tape import Pass
 
 Found = TypeVar("Found")
@@ -39,7 +40,9 @@ class Parameter:
 
     @property
     def value(self) -> Array:
-        return self.weight.value
+        """To read. `load_state_dict` writes it, and also the copies that a backend derives from a matrix."""
+        value = self.weight.value
+        return read_only(value) if self.is_matrix and isinstance(value, np.ndarray) else value
 
     @property
     def size(self) -> int:
@@ -70,6 +73,12 @@ def _walk(name: str, value: object, kind: type[Found]) -> Iterator[tuple[str, Fo
 
 class Module:
     """Anything with parameters. They are found in its attributes, through modules, lists and dicts."""
+
+    replayable = True
+    """A layer's class sets it to promise that its methods only call kernels and other layers, on each token alone.
+
+    The CPU can then replay a decoding step without its Python. A subclass's own methods are not covered.
+    """
 
     def parameters(self) -> dict[str, Parameter]:
         """By dotted name. A shared parameter appears once, under its first name."""

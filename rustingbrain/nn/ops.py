@@ -23,7 +23,7 @@ def op(forward: Callable[..., Array], backward: Callable[..., Any]) -> Callable[
         if not any(tensors):
             raise ValueError("An operation needs at least one Tensor among its inputs.")
         run = next(x.run for x in tensors if x)
-        arrays = [x.data if isinstance(x, Tensor) else x.value for x in inputs]
+        arrays = [x.data if isinstance(x, Tensor) else x.weight.value for x in inputs]
         totals = [run.gradient(x) for x in inputs]
 
         def narrow(array: Array) -> Array:

@@ -29,6 +29,19 @@ def launched_processes() -> int:
     return next((int(value) for name in names if (value := os.environ.get(name, "")).isdecimal()), 1)
 
 
+def _refuse_other_launchers() -> None:
+    """torchrun, accelerate, deepspeed and Kubeflow start processes for torch.distributed, and MPI cannot join them."""
+    size = os.environ.get("WORLD_SIZE", "")
+    if not size.isdecimal() or int(size) <= 1 or int(size) == launched_processes():
+        return
+    # A cluster may set RANK for a whole machine, on which mpiexec then starts us. LOCAL_RANK is a launcher's.
+    if "LOCAL_RANK" in os.environ or ("RANK" in os.environ and launched_processes() == 1):
+        raise ValueError(
+            f"{size} processes were launched by torchrun or the like (WORLD_SIZE is set), and would each train alone. "
+            f"Start them with `mpiexec -n {size}` instead, which comes with: {install_line('mpi')}"
+        )
+
+
 class World:
     """`World()` is one process alone, and `World(communicator)` those of an mpi4py communicator.
 
@@ -52,6 +65,7 @@ class World:
     @classmethod
     def launched(cls) -> "World":
         """The processes that mpiexec or srun started. From here on, an uncaught exception in one stops them all."""
+        _refuse_other_launchers()
         if (expected := launched_processes()) <= 1:
             return cls()
         try:
