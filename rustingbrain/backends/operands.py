@@ -19,6 +19,8 @@ DType: TypeAlias = np.dtype[Any]
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
+E4M3: DType = np.dtype(ml_dtypes.float8_e4m3fn)
+E5M2: DType = np.dtype(ml_dtypes.float8_e5m2)
 
 ACTIVATIONS = ("relu", "sigmoid", "tanh", "swish", "softmax", "linear")
 LOSSES = ("mse", "binary_cross_entropy", "cross_entropy")

@@ -16,12 +16,13 @@ triton = pytest.importorskip("triton")
 cublas = pytest.importorskip("nvmath.bindings.cublas")
 
 from nvmath import CudaDataType
+from nvmath.bindings import cublasLt
 
 from rustingbrain.backends import BackendUnavailableError, get_backend
 from rustingbrain.backends.cuda import compiler, device
 from rustingbrain.backends.cuda.cudnn_attention import CudnnAttention
 from rustingbrain.backends.cuda.datasheet import peak_flops
-from rustingbrain.backends.operands import BFLOAT16, FLOAT32, FLOAT64, Heads
+from rustingbrain.backends.operands import BFLOAT16, E4M3, E5M2, FLOAT32, FLOAT64, Heads
 
 from .simulated import arrays, blas, gpu, libraries
 
@@ -57,6 +58,7 @@ def test_every_call_into_cupy_exists_and_fits_its_signature():
     ("simulated", "real"),
     [
         (blas.Cublas, cublas),
+        (blas.CublasLt, cublasLt),
         (libraries.Stream, cupy.cuda.Stream),
         (libraries.Event, cupy.cuda.Event),
         (libraries.Module, cupy.cuda.function.Module),
@@ -78,6 +80,7 @@ def test_simulated_methods_have_the_real_names_and_order_of_arguments(simulated,
 
 def test_constants_are_the_libraries_own():
     types = {FLOAT32: CudaDataType.CUDA_R_32F, FLOAT64: CudaDataType.CUDA_R_64F, BFLOAT16: CudaDataType.CUDA_R_16BF}
+    types |= {E4M3: CudaDataType.CUDA_R_8F_E4M3, E5M2: CudaDataType.CUDA_R_8F_E5M2}
     computed = {FLOAT32: cublas.ComputeType.COMPUTE_32F, FLOAT64: cublas.ComputeType.COMPUTE_64F}
     assert (types, computed) == (device.DATA_TYPES, device.COMPUTE_TYPES)
     assert (int(False), int(True)) == (cublas.Operation.N, cublas.Operation.T)

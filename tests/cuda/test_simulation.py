@@ -81,7 +81,7 @@ def test_kernels_refuse_host_arrays_and_strided_views(backend):
 def test_cublas_checks_its_addresses(backend, leading, fault):
     a, c = (Matrices(backend.zeros((4, 4)), False, size, 0) for size in (leading, 4))
     with pytest.raises(Fault, match=fault):
-        backend.device.gemm(1, 4, 4, 4, a, a, c, add=False)
+        backend.device.gemm(1, 4, 4, 4, a, a, c, beta=0)
 
 
 def test_capture_runs_nothing_and_replay_runs_no_python(backend):

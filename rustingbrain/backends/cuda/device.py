@@ -15,10 +15,10 @@ import numpy as np
 
 from ..base import BackendUnavailableError
 from ..collectives import Collectives, Owned
-from ..operands import BFLOAT16, FLOAT32, FLOAT64, Array, accumulation_dtype
+from ..operands import BFLOAT16, E4M3, E5M2, FLOAT32, FLOAT64, Array, accumulation_dtype
 
 # Values of cudaDataType, cublasComputeType_t, cublasGemmAlgo_t, cublasMath_t and CUfunction_attribute.
-DATA_TYPES = {FLOAT32: 0, FLOAT64: 1, BFLOAT16: 14}
+DATA_TYPES = {FLOAT32: 0, FLOAT64: 1, BFLOAT16: 14, E4M3: 28, E5M2: 29}
 COMPUTE_TYPES = {FLOAT32: 68, FLOAT64: 70}  # 68 is true float32: TF32 would be 77
 DEFAULT_ALGORITHM = -1
 NO_REDUCED_PRECISION_REDUCTION = 16
@@ -29,9 +29,6 @@ NCCL_TYPES, NCCL_SUM = {FLOAT32: 7, FLOAT64: 8}, 0
 
 WORKSPACE_BYTES = 32 << 20
 """What cuBLAS asks for on Hopper. Without a workspace of ours, a captured product may allocate on every replay."""
-
-ZERO_AND_ONE = {dtype: np.array([0, 1], dtype) for dtype in COMPUTE_TYPES}
-"""cuBLAS takes alpha and beta by address."""
 
 
 @dataclass(frozen=True)
@@ -115,6 +112,12 @@ def import_cublas() -> Any:
     from nvmath.bindings import cublas
 
     return cublas
+
+
+def import_cublaslt() -> Any:
+    from nvmath.bindings import cublasLt
+
+    return cublasLt
 
 
 def import_cudnn() -> Any:
@@ -206,10 +209,10 @@ class Device:
         with self.active():
             self._main_pool.free_all_blocks()  # what earlier models left would count towards our peak
             cupy.arange(2, dtype=np.int32).get()  # fails here, not mid-run, if CuPy cannot compile its kernels
-            self._handle, self._workspace = cublas.create(), cupy.empty((WORKSPACE_BYTES,), np.uint8)
+            self._handle, self.workspace = cublas.create(), cupy.empty((WORKSPACE_BYTES,), np.uint8)
             weakref.finalize(self, cublas.destroy, self._handle).atexit = False
             cublas.set_stream(self._handle, self.stream.ptr)  # first, because it discards the workspace
-            cublas.set_workspace(self._handle, self._workspace.data.ptr, WORKSPACE_BYTES)
+            cublas.set_workspace(self._handle, self.workspace.data.ptr, WORKSPACE_BYTES)
             cublas.set_math_mode(self._handle, NO_REDUCED_PRECISION_REDUCTION)
             blas = cublas.get_version(self._handle)
         self.versions = {
@@ -217,6 +220,14 @@ class Device:
             "CuPy": cupy.__version__,
             "cuBLAS": f"{blas // 10000}.{blas // 100 % 100}.{blas % 100}",
         }
+
+    def open_cublaslt(self) -> tuple[Any, int]:
+        """cuBLASLt's bindings and a handle."""
+        lt = import_cublaslt()
+        with self.active():
+            handle = lt.create()
+        weakref.finalize(self, lt.destroy, handle).atexit = False
+        return lt, handle
 
     def open_cudnn(self) -> tuple[Any, int] | None:
         """cuDNN's frontend and a handle on our stream, where it is installed and starts."""
@@ -320,18 +331,19 @@ class Device:
             cupy.cuda.driver.funcSetAttribute(function.ptr, MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
         return lambda grid, arguments: function(grid, (threads,), arguments, shared_bytes, stream)
 
-    def gemm(self, batch: int, m: int, n: int, k: int, a: Matrices, b: Matrices, c: Matrices, add: bool) -> None:
-        """Column-major c [m, n] = a [m, k] @ b [k, n], plus what c held if `add`, summed in the wide type."""
+    def gemm(
+        self, batch: int, m: int, n: int, k: int, a: Matrices, b: Matrices, c: Matrices, beta: float, alpha: float = 1.0
+    ) -> None:
+        """Column-major c [m, n] = alpha * a [m, k] @ b [k, n] + beta * c, summed in the accumulation type."""
         cublas, wide = self._cublas, accumulation_dtype(a.array.dtype)
-        zero = ZERO_AND_ONE[wide].ctypes.data
-        one = zero + wide.itemsize
+        factors = np.array([alpha, beta], wide)  # passed by address, and read at once
 
         def told(x: Matrices) -> tuple[int, ...]:
             plain = x.array.data.ptr, DATA_TYPES[x.array.dtype], x.leading
             return plain if batch == 1 else (*plain, x.batch_stride)
 
         head = self._handle, int(a.transposed), int(b.transposed), m, n, k
-        operands = one, *told(a), *told(b), one if add else zero, *told(c)
+        operands = factors.ctypes.data, *told(a), *told(b), factors[1:].ctypes.data, *told(c)
         if batch == 1:
             cublas.gemm_ex(*head, *operands, COMPUTE_TYPES[wide], DEFAULT_ALGORITHM)
         else:

@@ -1,10 +1,10 @@
-"""Row-major products of strided views on column-major cuBLAS, which reads a row-major matrix as its transpose."""
+"""Row-major GEMMs of strided views on column-major cuBLAS, which reads a row-major matrix as its transpose."""
 
 from ..operands import Array
 from .device import Device, Matrices
 
 
-def _described(x: Array) -> Matrices | None:
+def described(x: Array) -> Matrices | None:
     """The transposes of x [..., rows, columns] as they lie, or None if cuBLAS cannot read them there."""
     *batch, (rows, row_stride), (columns, column_stride) = (
         (size, stride // x.itemsize) for size, stride in zip(x.shape, x.strides, strict=True)
@@ -20,14 +20,21 @@ def _described(x: Array) -> Matrices | None:
 
 
 def _operand(x: Array) -> Matrices:
-    found = _described(x) or _described(x.copy())
+    found = described(x) or described(x.copy())
     assert found
     return found
 
 
-def gemm(device: Device, a: Array, b: Array, out: Array, add: bool = False) -> None:
-    """out = a @ b, or out += a @ b, for matrices or stacks of them. out has their type or is wide, and is row-major."""
-    result, (m, k), n = _described(out), a.shape[-2:], b.shape[-1]
+def gemm(
+    device: Device, a: Array, b: Array, out: Array, add: bool = False, alpha: float = 1.0, beta: float = 1.0
+) -> None:
+    """out = alpha * a @ b, plus beta * out if `add`, for matrices or stacks of them.
+
+    out is row-major, and has their type or the accumulation type.
+    """
+    result, (m, k), n = described(out), a.shape[-2:], b.shape[-1]
     assert result and not result.transposed and a.dtype == b.dtype
     assert (b.shape[-2], *out.shape[-2:]) == (k, m, n)
-    device.gemm(len(out) if out.ndim == 3 else 1, n, m, k, _operand(b), _operand(a), result, add)
+    device.gemm(
+        len(out) if out.ndim == 3 else 1, n, m, k, _operand(b), _operand(a), result, beta if add else 0.0, alpha
+    )

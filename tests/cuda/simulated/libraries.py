@@ -11,7 +11,7 @@ import numpy as np
 from rustingbrain.backends.cuda import compiler, device
 
 from . import arrays, programs
-from .blas import Cublas
+from .blas import Cublas, CublasLt
 from .gpu import INDEX, Fault, Memory, MemoryPool
 
 
@@ -167,5 +167,6 @@ def install(monkeypatch, gpu, cudnn=None):
     monkeypatch.setattr(device, "driver_version", lambda: 13020)
     monkeypatch.setattr(device, "import_cupy", lambda: cupy)
     monkeypatch.setattr(device, "import_cublas", lambda: gpu.cublas)
+    monkeypatch.setattr(device, "import_cublaslt", lambda: CublasLt(gpu))
     monkeypatch.setattr(device, "import_cudnn", lambda: cudnn)
     monkeypatch.setattr(compiler, "compile_variant", _compile)
