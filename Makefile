@@ -5,7 +5,7 @@ CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: \([0-9
 comma := ,
 WITH_CUDA := $(if $(CUDA),$(comma)$(CUDA))
 
-.PHONY: demo test test-peers test-kernels bench gpu-report
+.PHONY: demo test test-peers test-kernels test-cupy bench gpu-report
 
 demo: .venv/.user
 	.venv/bin/rustingbrain train --demo --out runs/demo --overwrite
@@ -24,6 +24,10 @@ test-peers: .venv-peers/.ready
 test-kernels: .venv/.dev .venv/cudnn .venv/nccl .venv/triton-3.6
 	PYTHONPATH=.venv/cudnn:.venv/nccl LD_LIBRARY_PATH=.venv/cudnn/nvidia/cudnn/lib .venv/bin/pytest -q -n auto -m kernels tests/cuda
 	PYTHONPATH=.venv/triton-3.6:.venv/nccl .venv/bin/pytest -q -n auto -m kernels tests/cuda
+
+# The real CuPy, nvmath, NVRTC and Triton on a mock driver. It needs Linux on x86-64, g++ and nm.
+test-cupy: .venv/.dev .venv/.nvrtc
+	.venv/bin/pytest -q -n auto --maxprocesses 4 tests/cuda/mock
 
 # These two variables hold BLAS to an older kernel, which would flatter us.
 bench: .venv-peers/.ready
@@ -44,6 +48,11 @@ gpu-report: $(if $(REPORT_PYTHON),,.venv-peers/.ready)
 # The contract tests read CuPy's own source, so without a driver they still get CuPy, less its CUDA libraries.
 .venv/.dev: pyproject.toml | .venv/bin/pip
 	.venv/bin/pip install -q -e '.[dev$(WITH_CUDA)]' $(if $(CUDA),,"cupy-cuda13x>=14.2; sys_platform == 'linux'")
+	touch $@
+
+# CuPy compiles its own kernels with these. With a driver they came with the CUDA extra.
+.venv/.nvrtc: | .venv/.dev
+	$(if $(CUDA),,.venv/bin/pip install -q 'cuda-toolkit[cudart,nvrtc]==13.*')
 	touch $@
 
 .venv/triton-3.6: | .venv/bin/pip
