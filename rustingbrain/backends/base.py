@@ -65,6 +65,8 @@ class Backend(ABC):
     """The vocabulary loss holds about this much of logits at a time."""
     micro_batch_tokens: int = 16384
     """`fit` cuts a larger batch into micro-batches: more at a time would take memory and gain no speed."""
+    verify: bool = False
+    """Whether each tuned kernel is compared with its portable twin on first use, and replaced if they disagree."""
 
     # Memory and execution
 
@@ -323,18 +325,18 @@ class Backend(ABC):
         size = -(-rows // (n_chunks * self._row_multiple)) * self._row_multiple
         for start in range(0, rows, size):
             chunk = slice(start, start + size)
-            logits = self._scored_logits(x[chunk], head, targets[chunk], losses[chunk], dx is not None)
-            if dx is not None:
-                self.dense_backward(logits, x[chunk], head, dhead, None, dx[chunk])
-            del logits
+            self._loss_chunk(x[chunk], head, targets[chunk], losses[chunk], dhead, None if dx is None else dx[chunk])
 
     _row_multiple = 1
     """Of the rows in such a chunk."""
 
-    def _scored_logits(self, x: Array, head: Weight, targets: Array, losses: Array, gradient: bool) -> Array:
+    def _loss_chunk(
+        self, x: Array, head: Weight, targets: Array, losses: Array, dhead: Array | None, dx: Array | None
+    ) -> None:
         logits = self.dense(x, head)
-        self.cross_entropy(logits, targets, losses, gradient)
-        return logits
+        self.cross_entropy(logits, targets, losses, dx is not None)
+        if dx is not None:
+            self.dense_backward(logits, x, head, dhead, None, dx)
 
     # Update. Each one leaves flat.gradients zero and flat.rounded current, and changes nothing else if skipped.
     # Moments are wide or bfloat16. The latter are rounded up or down by a hash of the number of updates and of the

@@ -195,6 +195,8 @@ class Device:
         self.card = Card(facts["name"].decode(), 10 * facts["major"] + facts["minor"], *sizes)
         self.index = index
         self.peak_bytes = 0
+        self.n_launches = 0
+        """Of our kernels and of cuBLAS. It tells whether a call that failed can have changed its operands."""
         self._cublas = cublas
         self._lock = threading.RLock()
         self._pool = self._main_pool = cupy.get_default_memory_pool()
@@ -348,6 +350,7 @@ class Device:
             cublas.gemm_ex(*head, *operands, COMPUTE_TYPES[wide], DEFAULT_ALGORITHM)
         else:
             cublas.gemm_strided_batched_ex(*head, *operands, batch, COMPUTE_TYPES[wide], DEFAULT_ALGORITHM)
+        self.n_launches += 1
 
     def capture(self, work: Callable[[], object]) -> Graph:
         """Capture `work` as a CUDA graph, without running it. It must have run once, so that its kernels are loaded.

@@ -4,8 +4,10 @@ import triton
 import triton.language as tl
 from triton.language import constexpr
 
+from ..base import Backend
 from ..operands import Array, Weight
-from .dense import padded_dense
+from ..overrides import runs
+from .dense import dense, dense_backward, padded_dense
 from .launch import TritonBackend, cdiv, load_float32, my_tile, row_tile
 
 MAX_BLOCK = 8192
@@ -64,9 +66,14 @@ def _padded_cross_entropy(
     backend.launch(_cross_entropy, grid, logits, targets, losses, rows, VOCAB=vocab, GRADIENT=gradient, **tile)
 
 
-def scored_logits(
-    backend: TritonBackend, x: Array, head: Weight, targets: Array, losses: Array, gradient: bool
-) -> Array:
+def loss_chunk(
+    backend: TritonBackend, x: Array, head: Weight, targets: Array, losses: Array, dhead: Array | None, dx: Array | None
+) -> None:
+    """The logits keep their padded rows throughout, which only our own kernels understand."""
+    if not runs(backend, dense, cross_entropy, dense_backward):
+        Backend._loss_chunk(backend, x, head, targets, losses, dhead, dx)
+        return
     logits = padded_dense(backend, x, head, x.dtype)
-    _padded_cross_entropy(backend, logits, head.shape[0], targets, losses, gradient)
-    return logits
+    _padded_cross_entropy(backend, logits, head.shape[0], targets, losses, dx is not None)
+    if dx is not None:
+        dense_backward(backend, logits, x, head, dhead, None, dx)

@@ -52,7 +52,7 @@ class CudaBackend(TritonBackend):
     expert_combine_backward = experts.expert_combine_backward
 
     cross_entropy = loss.cross_entropy
-    _scored_logits = loss.scored_logits
+    _loss_chunk = loss.loss_chunk
 
     sample = sampling.sample
 
