@@ -94,7 +94,8 @@ def on_the_cpu(world):
 def on_simulated_cards(world):
     from mpi4py import MPI
 
-    from rustingbrain.backends.cuda import device, tuner
+    from rustingbrain.backends.cuda import nccl as collectives
+    from rustingbrain.backends.cuda import tuner
     from tests.cuda.simulated import libraries, nccl
     from tests.cuda.simulated.gpu import INDEX, Gpu
 
@@ -103,7 +104,7 @@ def on_simulated_cards(world):
     for name, precision, optimizer in (("cuda", "bfloat16", rb.Muon(3e-3)), ("cupy", "float32", rb.AdamW(3e-3))):
         gpu = Gpu()
         libraries.install(pytest.MonkeyPatch(), gpu)
-        device.import_nccl = lambda gpu=gpu: nccl.Nccl(gpu, MPI.COMM_WORLD)
+        collectives.import_nccl = lambda gpu=gpu: nccl.Nccl(gpu, MPI.COMM_WORLD)
         assert world.placement("auto") == (f"cuda:{world.local_rank}", None)
         backend = rb.get_backend(f"{name}:{INDEX}")
         make, tolerance = lambda: rb.TransformerLm(config, backend, precision), 1e-5 if name == "cupy" else 1e-2  # noqa: B023

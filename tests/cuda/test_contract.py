@@ -155,7 +155,7 @@ def test_a_cuda_12_driver_gets_cubins_from_a_cuda_12_assembler(monkeypatch):
 def test_no_other_file_imports_the_gpu_libraries():
     imports = re.compile(r"^\s*(import|from) (cupy|nvmath|cudnn|ctypes)\b", re.MULTILINE)
     files = [path.name for path in Path(device.__file__).parent.glob("*.py") if imports.search(path.read_text())]
-    assert files == ["device.py"]
+    assert sorted(files) == ["device.py", "nccl.py"]
 
 
 def test_peaks_are_given_for_whole_names_only():

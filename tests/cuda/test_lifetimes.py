@@ -13,6 +13,7 @@ import pytest
 
 import rustingbrain as rb
 from rustingbrain.backends.cuda import device
+from rustingbrain.backends.cuda import nccl as collectives
 from tests.test_generation import model
 from tests.toys import DENSE, batch, blobs, with_lively_weights
 
@@ -74,9 +75,9 @@ def test_a_graph_keeps_what_cupys_own_kernels_read_until_it_dies(simulate):
 
 def summing_step(backend):
     """As a Trainer holds them: the link first, and then the captured step that uses it."""
-    device.import_nccl, before = lambda: nccl.Nccl(backend.gpu, ALONE), device.import_nccl
+    collectives.import_nccl, before = lambda: nccl.Nccl(backend.gpu, ALONE), collectives.import_nccl
     owner = SimpleNamespace(link=backend.connect(ALONE))
-    device.import_nccl = before
+    collectives.import_nccl = before
     owner.step = backend.repeatable(owner.link.sum_for_all)
     for _ in range(2):
         owner.step(np.ones(3, np.float32))

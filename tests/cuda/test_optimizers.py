@@ -11,7 +11,7 @@ pytest.importorskip("triton")
 pytest.importorskip("nvmath")
 
 import rustingbrain as rb
-from rustingbrain.backends.cuda import device
+from rustingbrain.backends.cuda import nccl as collectives
 from rustingbrain.backends.operands import BFLOAT16, FLOAT32, FLOAT64, Flat, Status
 from tests.toys import MOE, batch
 
@@ -51,7 +51,7 @@ def test_moments_are_rounded_as_on_the_cpu(card, name):
 
 
 def test_several_cards_without_nccl_get_the_install_line(simulate, monkeypatch):
-    monkeypatch.setattr(device, "import_nccl", lambda: None)
+    monkeypatch.setattr(collectives, "import_nccl", lambda: None)
     with pytest.raises(ValueError, match=r"needs NCCL.*pip install 'nvidia-nccl-cu13"):
         simulate("cupy").connect(None)
 
@@ -59,11 +59,13 @@ def test_several_cards_without_nccl_get_the_install_line(simulate, monkeypatch):
 @pytest.mark.kernels
 @pytest.mark.filterwarnings("ignore:\\nnccl library could not be loaded")
 def test_the_simulated_nccl_has_the_real_names_arguments_and_constants():
-    if not (real := device.import_nccl()):
+    if not (real := collectives.import_nccl()):
         pytest.skip("NCCL is not installed")
-    assert {FLOAT32: real.NCCL_FLOAT32, FLOAT64: real.NCCL_FLOAT64} == device.NCCL_TYPES
-    assert {code: np.dtype(kind) for code, kind in nccl.TYPES.items()} == {v: k for k, v in device.NCCL_TYPES.items()}
-    assert real.NCCL_SUM == device.NCCL_SUM == nccl.SUM
+    assert {FLOAT32: real.NCCL_FLOAT32, FLOAT64: real.NCCL_FLOAT64} == collectives.NCCL_TYPES
+    assert {code: np.dtype(kind) for code, kind in nccl.TYPES.items()} == {
+        v: k for k, v in collectives.NCCL_TYPES.items()
+    }
+    assert real.NCCL_SUM == collectives.NCCL_SUM == nccl.SUM
     for simulated, counterpart in ((nccl.Nccl, real), (nccl.NcclCommunicator, real.NcclCommunicator)):
         for name, member in inspect.getmembers(simulated, inspect.isfunction):
             assert name.startswith("_") or parameters(member) == parameters(getattr(counterpart, name)), name

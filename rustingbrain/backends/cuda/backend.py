@@ -9,9 +9,10 @@ import numpy as np
 from ..operands import FLOAT32, Array, DType, accumulation_dtype
 from ..portable import PortableBackend
 from .datasheet import peak_flops
-from .device import Device, NcclCollectives
+from .device import Device
 from .footprint import CupyFootprint
 from .gemm import gemm
+from .nccl import NcclCollectives
 from .replay import Replay
 
 OLDEST_BFLOAT16 = 80

@@ -1,4 +1,4 @@
-"""The only door to the driver: memory, copies, launches, cuBLAS, NCCL and graph capture, all on one stream."""
+"""The only door to the driver: memory, copies, launches, cuBLAS and graph capture, all on one stream."""
 
 import ctypes
 import gc
@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..base import BackendUnavailableError
-from ..collectives import Collectives, Owned
 from ..operands import BFLOAT16, E4M3, E5M2, FLOAT32, FLOAT64, Array, accumulation_dtype
+from .graph import Allocation, Graph
 
 # Values of cudaDataType, cublasComputeType_t, cublasGemmAlgo_t, cublasMath_t and CUfunction_attribute.
 DATA_TYPES = {FLOAT32: 0, FLOAT64: 1, BFLOAT16: 14, E4M3: 28, E5M2: 29}
@@ -23,9 +23,6 @@ COMPUTE_TYPES = {FLOAT32: 68, FLOAT64: 70}  # 68 is true float32: TF32 would be 
 DEFAULT_ALGORITHM = -1
 NO_REDUCED_PRECISION_REDUCTION = 16
 MAX_DYNAMIC_SHARED_BYTES = 8
-
-# Values of ncclDataType_t and ncclRedOp_t.
-NCCL_TYPES, NCCL_SUM = {FLOAT32: 7, FLOAT64: 8}, 0
 
 WORKSPACE_BYTES = 32 << 20
 """What cuBLAS asks for on Hopper. Without a workspace of ours, a captured product may allocate on every replay."""
@@ -51,40 +48,12 @@ class Matrices(NamedTuple):
     batch_stride: int
 
 
-class Allocation:
-    """Owns a block of the pool for the arrays in it. CuPy's own owners cannot be listed or weakly referenced."""
-
-    def __init__(self, pointer: Any) -> None:
-        self.pointer = pointer
-
-
-class Graph:
-    """A CUDA graph, and all that it refers to. CuPy's own graph holds bare addresses, and keeps nothing alive."""
-
-    def __init__(self, stream: Any, retained: list[Any]) -> None:
-        self.retained = retained
-        self.n_bytes = 0
-        """Of the memory that its temporaries lie in."""
-        self._stream = stream
-        self._executable: list[Any] = []
-        # Destroying NCCL's communicator waits for every graph that uses it. Python frees a cycle, or what is left at
-        # exit, in no fixed order, so a finalizer sets one.
-        weakref.finalize(self, _clear_in_order, self._executable, retained)
-
-    def end_capture(self) -> None:
-        self._executable.append(self._stream.end_capture())
-
-    def launch(self) -> None:
-        self._executable[0].launch(self._stream)
-
-
-def _clear_in_order(*lists: list[Any]) -> None:
-    for objects in lists:
-        objects.clear()
-
-
 class NotWarmError(Exception):
     """A step in capture needs a kernel that has yet to be loaded or tuned, so it must run eagerly once more."""
+
+
+class KernelError(RuntimeError):
+    """A kernel does not compile or load, or none of its configs works on this card."""
 
 
 def first_line(error: BaseException) -> str:
@@ -127,16 +96,6 @@ def import_cudnn() -> Any:
 
         if cudnn.backend_version():
             return cudnn
-    return None
-
-
-def import_nccl() -> Any:
-    """CuPy's wrapper, or None without the library."""
-    with suppress(ImportError):
-        from cupy.cuda import nccl
-
-        if nccl.available:
-            return nccl
     return None
 
 
@@ -413,46 +372,3 @@ class Device:
 
     def synchronize(self) -> None:
         self.stream.synchronize()
-
-
-class NcclCollectives(Collectives):
-    """On the device's stream, so they are captured with the step. MPI carries only NCCL's address."""
-
-    def __init__(self, device: Device, communicator: Any) -> None:
-        if (nccl := import_nccl()) is None:
-            library = "nvidia-nccl-cu12" if device.driver < 13000 else "nvidia-nccl-cu13"
-            raise ValueError(f"Training on several GPUs needs NCCL, which runs on Linux: run pip install '{library}<3'")
-        address = communicator.bcast(nccl.get_unique_id() if communicator.rank == 0 else None)
-        with device.active():
-            self._all = nccl.NcclCommunicator(communicator.size, address, communicator.rank)
-        self._nccl = nccl
-        self._device = device
-        self._stream = device.stream
-
-    def sum_for_all(self, array: Array) -> None:
-        self._device.retain(self._all)
-        self._all.allReduce(*_in_place(array), NCCL_SUM, self._stream.ptr)
-
-    def sum_for_owners(self, arrays: Owned) -> None:
-        with self._together():
-            for owner, array in arrays:
-                self._all.reduce(*_in_place(array), NCCL_SUM, owner, self._stream.ptr)
-
-    def copy_from_owners(self, arrays: Owned) -> None:
-        with self._together():
-            for owner, array in arrays:
-                self._all.broadcast(*_in_place(array), owner, self._stream.ptr)
-
-    @contextmanager
-    def _together(self) -> Iterator[None]:
-        """A group of these is a reduce-scatter or an all-gather whose shares may differ in size."""
-        self._device.retain(self._all)
-        self._nccl.groupStart()
-        try:
-            yield
-        finally:
-            self._nccl.groupEnd()
-
-
-def _in_place(array: Array) -> tuple[int, int, int, int]:
-    return array.data.ptr, array.data.ptr, array.size, NCCL_TYPES[array.dtype]

@@ -7,7 +7,8 @@ from itertools import accumulate
 import numpy as np
 
 from ..operands import Array
-from .device import Device, Graph, NotWarmError, first_line
+from .device import Device, NotWarmError, first_line
+from .graph import Graph
 
 ALIGNMENT = 256
 MAX_CAPTURES = 3
