@@ -9,8 +9,8 @@ from dataclasses import replace
 import pytest
 
 import rustingbrain as rb
-from rustingbrain.api import running
 from rustingbrain.models.presets import PRESETS
+from rustingbrain.runs import running
 
 from .worker import peak_resident_mib
 

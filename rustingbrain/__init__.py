@@ -22,7 +22,7 @@ _HOMES = {
     "WarmupStableDecay": "training.schedules",
     "Trainer": "training.trainer",
     "World": "training.distributed",
-    "DivergedError": "training.step_loop",
+    "DivergedError": "runs.step_loop",
     "TransformerLm": "api.lm",
     "Conversation": "inference.conversation",
     "Network": "api.network",
@@ -69,6 +69,7 @@ if TYPE_CHECKING:
     from .loading import load as load
     from .models.config import LmConfig as LmConfig
     from .models.config import RopeScaling as RopeScaling
+    from .runs.step_loop import DivergedError as DivergedError
     from .tables.fit import fit_table as fit_table
     from .tables.model import TableModel as TableModel
     from .training.distributed import World as World
@@ -78,7 +79,6 @@ if TYPE_CHECKING:
     from .training.optimizers import Muon as Muon
     from .training.schedules import WarmupCosine as WarmupCosine
     from .training.schedules import WarmupStableDecay as WarmupStableDecay
-    from .training.step_loop import DivergedError as DivergedError
     from .training.trainer import Trainer as Trainer
 
 

@@ -5,9 +5,9 @@ import json
 import pytest
 
 import rustingbrain as rb
-from rustingbrain.api.schema import SCHEMA
 from rustingbrain.models.presets import PRESETS
 from rustingbrain.models.transformer import Layers
+from rustingbrain.runs.schema import SCHEMA
 
 
 def test_presets_reach_a_billion_and_a_half_and_three_billion():

@@ -11,16 +11,16 @@ from ..checks import known_names, whole_number
 from ..data.text import Paths, StrPath
 from ..formats import adapter as adapter_format
 from ..formats import checkpoints
+from ..runs import schema
+from ..runs.run import Run, Settings, open_run, overridden
+from ..runs.running import run_training
+from ..runs.step_loop import History
+from ..runs.tuning_data import tuning_data
 from ..training import adapters
 from ..training.adapters import RANK
 from ..training.settings import BUDGETS, ModelSettings, RunSettings, TextSettings, default_learning_rate
-from ..training.step_loop import History
-from . import schema
 from .lm import TransformerLm
 from .loading import find_model, open_model
-from .run import Run, Settings, open_run, overridden
-from .running import run_training
-from .tuning_data import tuning_data
 
 EPOCHS = 3
 MIN_LORA_RATE = 2e-4

@@ -15,14 +15,14 @@ from ..inference import completion
 from ..inference.completion import NEW_TOKENS, Options
 from ..models.transformer import Transformer
 from ..nn import Parameter
+from ..runs import schema
+from ..runs.pretrain import fit_corpus, read_corpus
+from ..runs.run import Settings, open_run
+from ..runs.step_loop import History
 from ..training import adapters
 from ..training.adapters import RANK
 from ..training.perplexity import measure_text
 from ..training.settings import RunSettings, TextSettings
-from ..training.step_loop import History
-from . import schema
-from .fitting import fit_corpus, read_corpus
-from .run import Settings, open_run
 
 
 class TransformerLm(Transformer):

@@ -12,14 +12,14 @@ from ..data.tokenizer import N_BYTES, Tokenizer
 from ..models import presets
 from ..models.config import LmConfig, RopeScaling
 from ..models.transformer import Layers
+from ..runs import schema
+from ..runs.pretrain import fit_corpus, read_corpus
+from ..runs.run import Settings, open_run, overridden
+from ..runs.step_loop import History
 from ..training.memory_plan import plan_memory
 from ..training.settings import BUDGETS, ModelSettings, RunSettings, TextSettings
-from ..training.step_loop import History
-from . import schema
-from .fitting import fit_corpus, read_corpus
 from .lm import TransformerLm
 from .loading import find_model, open_model
-from .run import Settings, open_run, overridden
 
 DEMO_MINUTES = 1.0
 DEMO_PROMPT = "def parse("

@@ -8,7 +8,7 @@ from typing import Annotated, Any, get_args
 
 from typer import BadParameter, Option
 
-from ..api.schema import SCHEMA
+from ..runs.schema import SCHEMA
 
 Command = Callable[..., None]
 

@@ -8,7 +8,7 @@ from typer import Argument, Exit, Option
 
 import rustingbrain as rb
 
-from ..api.schema import SCHEMA
+from ..runs.schema import SCHEMA
 from .options import Json
 from .output import print_json, print_text
 from .settings import given_flags, with_settings

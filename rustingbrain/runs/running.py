@@ -19,10 +19,10 @@ from ..formats import run as run_format
 from ..formats.metrics import Line, MetricsLog
 from ..models.transformer import Transformer
 from ..progress import progress_bar, say
-from ..training import step_loop
+from . import step_loop
 from ..training.memory_plan import plan_memory
 from ..training.settings import RunSettings
-from ..training.step_loop import History, TrainingData
+from .step_loop import History, TrainingData
 from ..training.trainer import Trainer
 from .run import Run
 

@@ -10,11 +10,11 @@ import numpy as np
 
 from ..data.batches import Batch
 from ..formats.metrics import Line
-from .distributed import World
-from .evaluation import expert_load
-from .schedules import WarmupCosine, WarmupStableDecay
-from .settings import RunSettings
-from .trainer import Loss, Trainer
+from ..training.distributed import World
+from ..training.evaluation import expert_load
+from ..training.schedules import WarmupCosine, WarmupStableDecay
+from ..training.settings import RunSettings
+from ..training.trainer import Loss, Trainer
 
 WARMUP_SHARE, MUON_WARMUP_SHARE, MAX_WARMUP = 0.15, 0.02, 1000
 DECAY_SHARE = 0.6

@@ -18,8 +18,8 @@ from ..data.text import json_lines
 from ..data.tokenizer import Tokenizer
 from ..models.config import LmConfig
 from ..training.settings import RunSettings, TextSettings
-from ..training.step_loop import TrainingData
-from .fitting import corpus_data, read_corpus
+from .step_loop import TrainingData
+from .pretrain import corpus_data, read_corpus
 from .run import Run
 from .schema import pick
 

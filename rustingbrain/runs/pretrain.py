@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 from ..data.batches import Batches, prefetched, sample_windows
 from ..data.corpus.prepare import Corpus
 from ..training.settings import RunSettings, TextSettings
-from ..training.step_loop import History, TrainingData
+from .step_loop import History, TrainingData
 from .run import Run
 from .running import run_training
 from .schema import pick
 
 if TYPE_CHECKING:
-    from .lm import TransformerLm
+    from ..api.lm import TransformerLm
 
 
 def read_corpus(run: Run, tokenizer: Any, vocab_size: int, progress: bool) -> Corpus:
