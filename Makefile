@@ -20,10 +20,12 @@ test: .venv/.dev
 test-peers: .venv-peers/.ready
 	.venv-peers/bin/pytest -q tests/peers
 
-# Once with the newest Triton and the real cuDNN and NCCL, and once with the oldest Triton that the extras allow.
-test-kernels: .venv/.dev .venv/cudnn .venv/nccl .venv/triton-3.6
-	PYTHONPATH=.venv/cudnn:.venv/nccl LD_LIBRARY_PATH=.venv/cudnn/nvidia/cudnn/lib .venv/bin/pytest -q -n auto -m kernels tests/cuda
-	PYTHONPATH=.venv/triton-3.6:.venv/nccl .venv/bin/pytest -q -n auto -m kernels tests/cuda
+# Once with the newest Triton and cuDNN, and once with Triton 3.6 and cuDNN 9.19, which PyTorch 2.11 installs.
+test-kernels: .venv/.dev .venv/.nvrtc .venv/cublas .venv/cudnn-newest .venv/cudnn-9.19 .venv/nccl .venv/triton-3.6
+	PYTHONPATH=.venv/cudnn-newest:.venv/nccl LD_LIBRARY_PATH=.venv/cudnn-newest/nvidia/cudnn/lib:.venv/cublas/nvidia/cu13/lib \
+		.venv/bin/pytest -q -n auto -m kernels tests/cuda
+	PYTHONPATH=.venv/triton-3.6:.venv/cudnn-9.19:.venv/nccl LD_LIBRARY_PATH=.venv/cudnn-9.19/nvidia/cudnn/lib:.venv/cublas/nvidia/cu13/lib \
+		.venv/bin/pytest -q -n auto -m kernels tests/cuda
 
 # The real CuPy, nvmath, NVRTC and Triton on a mock driver. It needs Linux on x86-64, g++ and nm.
 test-cupy: .venv/.dev .venv/.nvrtc
@@ -58,13 +60,20 @@ gpu-report: $(if $(REPORT_PYTHON),,.venv-peers/.ready)
 .venv/triton-3.6: | .venv/bin/pip
 	.venv/bin/pip install -q --no-deps --target $@ 'triton==3.6.*'
 
-.venv/cudnn: | .venv/bin/pip
-	.venv/bin/pip install -q --no-deps --target $@ 'nvidia-cudnn-frontend==1.26.*' nvidia-cudnn-cu13
+.venv/cudnn-newest: | .venv/bin/pip
+	.venv/bin/pip install -q --no-deps --target $@ 'nvidia-cudnn-frontend==1.28.*' 'nvidia-cudnn-cu13<10'
+
+.venv/cudnn-9.19: | .venv/bin/pip
+	.venv/bin/pip install -q --no-deps --target $@ 'nvidia-cudnn-frontend==1.27.*' 'nvidia-cudnn-cu13==9.19.0.*'
+
+# cuDNN builds no plan without it.
+.venv/cublas: | .venv/bin/pip
+	.venv/bin/pip install -q --no-deps --target $@ 'nvidia-cublas==13.*'
 
 .venv/nccl: | .venv/bin/pip
 	.venv/bin/pip install -q --no-deps --target $@ 'nvidia-nccl-cu13>=2.27.7,<3'
 
 # PyTorch pins its own Triton, so peers have their own environment.
 .venv-peers/.ready: pyproject.toml | .venv-peers/bin/pip
-	.venv-peers/bin/pip install -q -e '.[peers$(WITH_CUDA)]' $(if $(CUDA),'nvidia-cudnn-frontend==1.26.*')
+	.venv-peers/bin/pip install -q -e '.[peers$(WITH_CUDA)]'
 	touch $@

@@ -12,3 +12,11 @@ class Nth:
 class Each:
     def choose(self, kernel, rows, candidates, sample, timed):
         return lambda *arguments: [run(*arguments) for run in candidates.values()][-1]
+
+
+class Named:
+    def __init__(self, name):
+        self._name = name
+
+    def choose(self, kernel, rows, candidates, sample, timed):
+        return candidates[self._name]

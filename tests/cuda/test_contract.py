@@ -8,7 +8,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 cupy = pytest.importorskip("cupy")
@@ -20,9 +19,8 @@ from nvmath.bindings import cublasLt
 
 from rustingbrain.backends import BackendUnavailableError, get_backend
 from rustingbrain.backends.cuda import compiler, device
-from rustingbrain.backends.cuda.cudnn_attention import CudnnAttention
 from rustingbrain.backends.cuda.datasheet import peak_flops
-from rustingbrain.backends.operands import BFLOAT16, E4M3, E5M2, FLOAT32, FLOAT64, Heads
+from rustingbrain.backends.operands import BFLOAT16, E4M3, E5M2, FLOAT32, FLOAT64
 
 from .simulated import arrays, blas, gpu, libraries
 
@@ -87,17 +85,6 @@ def test_constants_are_the_libraries_own():
     assert cublas.GemmAlgo.DEFAULT == device.DEFAULT_ALGORITHM
     assert cublas.Math.DISALLOW_REDUCED_PRECISION_REDUCTION == device.NO_REDUCED_PRECISION_REDUCTION
     assert cupy.cuda.driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES == device.MAX_DYNAMIC_SHARED_BYTES
-
-
-@pytest.mark.kernels
-@pytest.mark.parametrize("backward", [False, True])
-def test_cudnn_accepts_our_description_of_attention(monkeypatch, backward):
-    if not (cudnn := device.import_cudnn()):
-        pytest.skip("cuDNN is not installed")
-    monkeypatch.setattr(cudnn, "pygraph", functools.partial(cudnn.pygraph, sm_version=90))
-    graph, tensors = CudnnAttention(np, cudnn, handle=0).described(backward, Heads(12, 4, 64), 2, 1024)
-    graph.validate()
-    assert [tensor.get_dim()[1] for tensor in tensors] == [12, 4, 4, 12, 12, 12, 12, 4, 4][: 9 if backward else 5]
 
 
 @without_a_driver

@@ -1,4 +1,4 @@
-"""The tuner, and cuDNN as one of its candidates. On the simulated card, time is the number of programs run."""
+"""The tuner. On the simulated card, time is the number of programs run."""
 
 import json
 from functools import partial
@@ -6,12 +6,9 @@ from functools import partial
 import numpy as np
 import pytest
 
-from rustingbrain.backends import get_backend
 from rustingbrain.backends.cuda import tuner
-from rustingbrain.backends.operands import BFLOAT16, FLOAT32, Heads
-from rustingbrain.diagnostics.parity import TOLERANCES, relative_error
+from rustingbrain.backends.operands import FLOAT32
 
-from .simulated.cudnn import Cudnn
 from .simulated.gpu import CARDS
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -77,33 +74,3 @@ def test_a_damaged_cache_only_means_tuning_again(simulate, text):
 def test_a_cache_that_cannot_be_written_is_no_error(simulate, tmp_path):
     (tmp_path / "rustingbrain").write_text("a file in the way")
     assert contest(simulate(), slow=(2, 3), fast=(2, 1))[0] == "fast"
-
-
-def attention_error(backend, heads, batch=4, seq_len=128):
-    qkv, dy = (tuner.random_array(BFLOAT16, batch * seq_len, width) for width in (heads.width, heads.q_width))
-
-    def run(backend, dtype):
-        with backend.active():
-            x, upstream = backend.asarray(qkv, dtype), backend.asarray(dy, dtype)
-            y, lse = backend.attention(x, heads, seq_len)
-            results = y, lse, backend.attention_backward(upstream, x, y, lse, heads, seq_len)
-            return [backend.to_numpy(array).astype(float) for array in results]
-
-    return max(map(relative_error, run(backend, BFLOAT16), run(get_backend("numpy"), float)))
-
-
-@pytest.mark.parametrize("supported", [True, False])
-def test_cudnn_competes_where_it_has_a_plan(simulate, monkeypatch, supported):
-    for tiles in ("FORWARD_TILES", "BACKWARD_TILES"):
-        monkeypatch.setattr(f"rustingbrain.backends.cuda.attention.{tiles}", {BFLOAT16: {64: [(128, 64, 8, 3)]}})
-    backend = simulate(cudnn=partial(Cudnn, supported=supported))
-    assert attention_error(backend, Heads(4, 2, 16) if supported else Heads(1, 1, 16)) <= TOLERANCES["bfloat16"]
-    assert [winner == "cuDNN" for winner in backend.tuner.choices.values()] == [supported] * 2
-    assert "cuDNN 9.19.0" in backend.describe()
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("head_dim", [64, 128])
-def test_the_tuned_attention_is_right_at_full_size(real_card, head_dim):
-    error = attention_error(real_card("cuda", "bfloat16"), Heads(12, 4, head_dim), batch=2, seq_len=1024)
-    assert error <= TOLERANCES["bfloat16"]

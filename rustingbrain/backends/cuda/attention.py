@@ -113,7 +113,7 @@ def _best_attention(backend: TritonBackend, backward: bool, reach: Array | None,
     candidates, sample_len = _flash_candidates(backend, first.dtype, heads, backward, reach is not None), SAMPLE_SEQ_LEN
     if reach is not None:
         kernel, arguments = f"{kernel} packed", (*arguments, reach)
-    if reach is None and backend.cudnn and backend.cudnn.suits(first.dtype, heads, seq_len):
+    if backend.cudnn and backend.cudnn.supports(first.dtype, heads, seq_len):
         kernel += f" seq {seq_len}"
         sample_len = CUDNN_SAMPLE_SEQ_LEN
         likeliest = next(iter(candidates))

@@ -77,7 +77,7 @@ class TritonBackend(CupyBackend):
         compiler.suit_assembler_to(device.driver)
         self.versions["Triton"] = triton.__version__
         opened = device.open_cudnn()
-        self.cudnn = CudnnAttention(device.xp, *opened) if opened else None
+        self.cudnn = CudnnAttention(device, *opened) if opened else None
         if self.cudnn:
             self.versions["cuDNN"] = self.cudnn.version
         self.tuner = Tuner(self)

@@ -24,10 +24,57 @@ class Tensor:
         return lambda value: setattr(self, setter.removeprefix("set_"), value) or self
 
 
-def _attention(scale, q, k, v, o=None, stats=None, do=None):
-    group, seq = q.shape[1] // k.shape[1], q.shape[2]
+class Operand:
+    """A tensor inside a score modifier, with its values."""
+
+    def __init__(self, values):
+        self.values = values
+
+    def set_data_type(self, data_type):
+        return Operand(self.values.astype(data_type))
+
+
+class Pointwise:
+    """The graph that a score modifier is given. It computes at once."""
+
+    def __init__(self, bound):
+        self._bound = bound
+
+    def _values(self, tensor):
+        return tensor.values if isinstance(tensor, Operand) else self._bound[tensor]
+
+    def gen_index(self, input, axis):
+        return Operand(np.indices(input.values.shape, sparse=True)[axis])
+
+    def sub(self, a, b, compute_data_type):
+        return Operand(self._values(a) - self._values(b))
+
+    def cmp_ge(self, input, comparison, compute_data_type):
+        return Operand(self._values(input) >= self._values(comparison))
+
+    def cmp_le(self, input, comparison, compute_data_type):
+        return Operand(self._values(input) <= self._values(comparison))
+
+    def binary_select(self, input0, input1, mask):
+        return Operand(np.where(mask.values, self._values(input0), self._values(input1)))
+
+
+def _masked(scores, bound, score_mod=None, diagonal_band_left_bound=None, diagonal_band_right_bound=None):
+    if score_mod:
+        assert diagonal_band_left_bound is None and diagonal_band_right_bound is None
+        return score_mod(Pointwise(bound), Operand(scores)).values
+    row, column = np.indices(scores.shape[2:])
+    if diagonal_band_left_bound is not None:
+        scores = np.where(column + diagonal_band_left_bound > row, scores, -np.inf)
+    if diagonal_band_right_bound is not None:
+        scores = np.where(row + diagonal_band_right_bound >= column, scores, -np.inf)
+    return scores
+
+
+def _attention(scale, mask, q, k, v, o=None, stats=None, do=None):
+    group = q.shape[1] // k.shape[1]
     k, v = k.repeat(group, axis=1), v.repeat(group, axis=1)
-    scores = np.where(np.tri(seq, dtype=bool), scale * q @ k.mT, -np.inf)
+    scores = mask(scale * q @ k.mT)
     if do is None:
         stats = np.log(np.exp(scores).sum(axis=-1, keepdims=True))
         return np.exp(scores - stats) @ v, stats
@@ -44,13 +91,17 @@ class Graph:
     def __init__(self, library, io_data_type, intermediate_data_type, compute_data_type, handle):
         self._library, self._done = library, []
 
-    def sdpa(self, q, k, v, attn_scale, use_causal_mask, generate_stats):
-        assert use_causal_mask and generate_stats
+    def tensor_scalar(self, value, scalar_type):
+        return Operand(np.array(value))
+
+    def sdpa(self, q, k, v, attn_scale, generate_stats, **masks):
+        assert generate_stats
+        self._masks = masks
         self._scale, self._inputs, self._outputs = attn_scale, [q, k, v], [Tensor(), Tensor()]
         return self._outputs
 
-    def sdpa_backward(self, q, k, v, o, dO, stats, attn_scale, use_causal_mask):
-        assert use_causal_mask
+    def sdpa_backward(self, q, k, v, o, dO, stats, attn_scale, **masks):
+        self._masks = masks
         self._scale, self._inputs, self._outputs = attn_scale, [q, k, v, o, stats, dO], [Tensor() for _ in range(3)]
         return self._outputs
 
@@ -76,9 +127,13 @@ class Graph:
             return np.ndarray(tensor.dim, tensor.data_type, memory.bytes, start - memory.ptr, strides)
 
         inputs, outputs = [view(x) for x in self._inputs], [view(x) for x in self._outputs]
+        others = {x: view(x) for x in addresses if x not in self._inputs + self._outputs}
+        mask = partial(_masked, bound=others, **self._masks)
 
         def work():
-            for out, value in zip(outputs, _attention(self._scale, *(x.astype(float) for x in inputs)), strict=True):
+            for out, value in zip(
+                outputs, _attention(self._scale, mask, *(x.astype(float) for x in inputs)), strict=True
+            ):
                 out[...] = value
             return sum(x.nbytes for x in inputs + outputs)
 
@@ -86,11 +141,13 @@ class Graph:
 
 
 class Cudnn:
-    data_type = SimpleNamespace(BFLOAT16=BFLOAT16, FLOAT=FLOAT32)
+    data_type = SimpleNamespace(BFLOAT16=BFLOAT16, FLOAT=FLOAT32, INT32=np.dtype(np.int32), BOOLEAN=np.dtype(bool))
+    scalar_type = SimpleNamespace(RUNTIME_PARAM=0)
     heur_mode = SimpleNamespace(A=0, FALLBACK=1)
     cudnnGraphNotSupportedError = NotSupportedError
 
-    def __init__(self, gpu, supported=True):
+    def __init__(self, gpu, supported=True, frontend="1.28.0"):
+        self.__version__ = frontend
         self.gpu, self.supported, self.streams, self.pygraph = gpu, supported, [], partial(Graph, self)
 
     def backend_version(self):
