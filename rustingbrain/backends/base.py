@@ -23,6 +23,7 @@ from .operands import (
     Heads,
     Int8Weight,
     Lora,
+    QkNorm,
     RouterLoss,
     Routing,
     Sampling,
@@ -30,6 +31,7 @@ from .operands import (
     Weight,
     accumulation_dtype,
 )
+from .overrides import can_overwrite, overwrites
 from .quantizing import quantize
 
 _ALWAYS_ACTIVE = nullcontext()
@@ -65,6 +67,8 @@ class Backend(ABC):
     """The vocabulary loss holds about this much of logits at a time."""
     micro_batch_tokens: int = 16384
     """`fit` cuts a larger batch into micro-batches: more at a time would take memory and gain no speed."""
+    overwrites_gradients: bool = False
+    """Whether a step's first micro-batch writes the matrices' gradients, which spares zeroing them and one read."""
     verify: bool = False
     """Whether each tuned kernel is compared with its portable twin on first use, and replaced if they disagree."""
 
@@ -142,6 +146,45 @@ class Backend(ABC):
     def transient(self, work: Callable[[], object]) -> None:
         """Run a forward pass that is to leave no derived copy of the weights behind."""
         work()
+
+    # Copies and sums. They are kernels so that a tuned GPU step needs none of CuPy's own, which are slow to compile.
+
+    def copy(self, source: Array, target: Array) -> None:
+        """Overwrites target, which has source's shape and perhaps another floating-point type."""
+        target[...] = source
+
+    def cast(self, x: Array, dtype: DType) -> Array:
+        """x itself, if it has that type."""
+        return x.astype(dtype, copy=False)
+
+    def add_to(self, total: Array, x: Array) -> None:
+        """total += x, both wide."""
+        total += x
+
+    def sum(self, x: Array) -> Array:
+        """Of a wide vector, as an array with no axes."""
+        return x.sum()
+
+    def take_rows(self, x: Array, rows: Array) -> Array:
+        """x[rows], of any type."""
+        return x.take(rows, 0)
+
+    def put_rows(self, x: Array, rows: Array, n_rows: int) -> Array:
+        """n_rows of zeros, but for x's rows at `rows`, which are distinct."""
+        y = self.empty((n_rows, *x.shape[1:]), x.dtype)
+        y.fill(0)
+        y[rows] = x
+        return y
+
+    def split_packed(self, joined: Array, seq_len: int) -> tuple[Array, Array, Array, Array]:
+        """Cuts int32 [batch, 3 * seq_len + n] into four flat arrays: ids, positions, reach and the rows to score.
+
+        Those rows arrive counted within their sequence, and leave counted through the whole batch.
+        """
+        xp = self.xp
+        ids, positions, reach = (joined[:, i * seq_len : (i + 1) * seq_len].copy().ravel() for i in range(3))
+        first_rows = xp.arange(len(joined), dtype=np.int32)[:, None] * np.int32(seq_len)
+        return ids, positions, reach, (joined[:, 3 * seq_len :] + first_rows).ravel()
 
     # Products
 
@@ -244,8 +287,35 @@ class Backend(ABC):
     ) -> Array: ...
 
     @abstractmethod
-    def norm_heads(self, qkv: Array, q_gain: Array, k_gain: Array, eps: float, heads: Heads) -> None:
-        """RMSNorm of each query and key head in place, with wide gains [head_dim]. It has no backward."""
+    def norm_rope(
+        self,
+        qkv: Array,
+        bias: Array | None,
+        norm: QkNorm | None,
+        positions: Array,
+        table: Array,
+        heads: Heads,
+        keep: bool,
+    ) -> Array | None:
+        """Adds the wide bias [width], normalises query and key heads and applies `rope`, all in place.
+
+        With a norm and `keep`, it returns what the backward needs: the queries and keys as the norm got them.
+        """
+
+    @abstractmethod
+    def norm_rope_backward(
+        self,
+        dqkv: Array,
+        kept: Array | None,
+        norm: QkNorm | None,
+        positions: Array,
+        table: Array,
+        heads: Heads,
+        dbias: Array | None,
+        dq_gain: Array | None,
+        dk_gain: Array | None,
+    ) -> None:
+        """Overwrites dqkv with the gradient of the input."""
 
     def append_kv(self, qkv: Array, positions: Array, table: Array, cache: Array, heads: Heads) -> None:
         """`rope` and then `store_kv`, for one row a sequence."""
@@ -316,8 +386,16 @@ class Backend(ABC):
         "binary_cross_entropy" are means over the columns.
         """
 
+    @can_overwrite
     def vocabulary_loss(
-        self, x: Array, head: Weight, targets: Array, losses: Array, dhead: Array | None, dx: Array | None
+        self,
+        x: Array,
+        head: Weight,
+        targets: Array,
+        losses: Array,
+        dhead: Array | None,
+        dx: Array | None,
+        overwrite: bool = False,
     ) -> None:
         """Cross-entropy of x @ head.T, forward and (unless dx is None) backward, a chunk of rows at a time."""
         rows = len(x)
@@ -325,20 +403,32 @@ class Backend(ABC):
         size = -(-rows // (n_chunks * self._row_multiple)) * self._row_multiple
         for start in range(0, rows, size):
             chunk = slice(start, start + size)
-            self._loss_chunk(x[chunk], head, targets[chunk], losses[chunk], dhead, None if dx is None else dx[chunk])
+            dx_chunk = None if dx is None else dx[chunk]
+            self._loss_chunk(x[chunk], head, targets[chunk], losses[chunk], dhead, dx_chunk, overwrite and start == 0)
 
     _row_multiple = 1
     """Of the rows in such a chunk."""
 
     def _loss_chunk(
-        self, x: Array, head: Weight, targets: Array, losses: Array, dhead: Array | None, dx: Array | None
+        self,
+        x: Array,
+        head: Weight,
+        targets: Array,
+        losses: Array,
+        dhead: Array | None,
+        dx: Array | None,
+        overwrite: bool,
     ) -> None:
         logits = self.dense(x, head)
         self.cross_entropy(logits, targets, losses, dx is not None)
-        if dx is not None:
-            self.dense_backward(logits, x, head, dhead, None, dx)
+        if dx is None:
+            return
+        options = {"overwrite": True} if overwrite and overwrites(self.dense_backward) else {}
+        if overwrite and not options and dhead is not None:
+            dhead.fill(0)
+        self.dense_backward(logits, x, head, dhead, None, dx, **options)
 
-    # Update. Each one leaves flat.gradients zero and flat.rounded current, and changes nothing else if skipped.
+    # Update. Each one leaves flat.accumulated zero and flat.rounded current, and changes nothing else if skipped.
     # Moments are wide or bfloat16. The latter are rounded up or down by a hash of the number of updates and of the
     # element's place, the same on every backend, so that changes below half a unit in the last place add up on average.
 

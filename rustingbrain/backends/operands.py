@@ -134,6 +134,15 @@ class Heads:
 
 
 @dataclass(frozen=True)
+class QkNorm:
+    """RMSNorm of each query head and each key head. The gains are wide [head_dim]."""
+
+    q_gain: Array
+    k_gain: Array
+    eps: float
+
+
+@dataclass(frozen=True)
 class Routing:
     """Each token's k experts. A *slot* is a row of the [tokens * k] list sorted by expert, then by token."""
 
@@ -216,6 +225,11 @@ class Flat:
     """Where these elements start among all of the model's."""
     overwritten: bool = False
     """The next step overwrites the gradients of the decayed elements, so an update need not zero those."""
+
+    @property
+    def accumulated(self) -> Array:
+        """The last of the gradients, which the next step adds to, and which an update must therefore zero."""
+        return self.gradients[self.n_decayed :] if self.overwritten else self.gradients
 
     def part(self, start: int, stop: int) -> "Flat":
         at = slice(start, stop)

@@ -24,6 +24,10 @@ def can_overwrite(kernel: Kernel) -> Kernel:
     return kernel
 
 
+def overwrites(kernel: Callable[..., Any]) -> bool:
+    return getattr(kernel, "can_overwrite", False)
+
+
 def undeclared_methods(instance: object, attribute: str) -> set[str]:
     """The methods that no promise such as `replayable = True` covers.
 

@@ -19,6 +19,7 @@ from ..backends.operands import (
     IGNORED,
     LOSSES,
     SEEN,
+    Array,
     Flat,
     Heads,
     RouterLoss,
@@ -93,10 +94,37 @@ def _dropout(rig: Rig, rows: int, width: int) -> Tensor:
     return ops.dropout(rig.tensor("x", rows, width), 0.3)
 
 
+def _rope_table(rig: Rig, length: int, heads: Heads) -> Array:
+    angles = rig.rng.uniform(0, 2 * math.pi, (length, heads.head_dim // 2))
+    return rig.backend.asarray(np.concatenate([np.cos(angles), np.sin(angles)], axis=1).astype(np.float32), rig.wide)
+
+
+def _norm_rope(rig: Rig, rows: int, heads: Heads, bias: bool, norm: bool) -> Tensor:
+    positions, table = rig.indices(rig.rng.integers(7, size=rows)), _rope_table(rig, 7, heads)
+    gains = (rig.parameter("q gain", heads.head_dim), rig.parameter("k gain", heads.head_dim)) if norm else None
+    qkv = rig.tensor("qkv", rows, heads.width)
+    return ops.norm_rope(qkv, heads, positions, table, rig.parameter("bias", heads.width) if bias else None, gains, 0.1)
+
+
+def _some_rows(rig: Rig, rows: int, width: int) -> Tensor:
+    return ops.some_rows(rig.tensor("x", rows, width), rig.indices(rig.rng.permutation(rows)[: rows // 2 + 1]))
+
+
+def _copies(rig: Rig, rows: int, width: int) -> None:
+    backend, x = rig.backend, rig.array("x", rows, width, wide=True)
+    total, copied = rig.array("total", rows, width, wide=True), backend.empty(x.shape, rig.run.dtype)
+    backend.add_to(total, x)
+    backend.copy(x, copied)
+    rig.keep(total=total, copied=copied, cast=backend.cast(x, rig.run.dtype), sum=backend.sum(x.ravel()))
+    joined = rig.indices(rig.rng.integers(1 << 30, size=(rows, 3 * width + width // 2 + 1)))
+    ids, positions, reach, scored = backend.split_packed(joined, width)
+    rig.keep(ids=ids, positions=positions, reach=reach, scored=scored)
+    rig.keep(taken=backend.take_rows(ids, rig.indices(rig.rng.integers(len(ids), size=rows))))
+
+
 def _attention(rig: Rig, batch: int, seq: int, heads: Heads, spread: float = 1.0, example: int = 0) -> Tensor:
     """With `example`, sequences are packed: a start that all rows see, and then examples of up to that length."""
-    angles = rig.rng.uniform(0, 2 * math.pi, (seq, heads.head_dim // 2))
-    table = rig.backend.asarray(np.concatenate([np.cos(angles), np.sin(angles)], axis=1).astype(np.float32), rig.wide)
+    table = _rope_table(rig, seq, heads)
     qkv = rig.tensor("qkv", batch * seq, heads.width, std=spread)
     places, reach = np.arange(batch * seq) % seq, None
     if example:
@@ -104,7 +132,7 @@ def _attention(rig: Rig, batch: int, seq: int, heads: Heads, spread: float = 1.0
             : batch * seq
         ]
         reach = rig.indices(np.minimum(np.where(places < example // 4, seq, left), seq - 1 - places))
-    return ops.attention(qkv, heads, seq, rig.indices(places), table, reach)
+    return ops.attention(ops.rope(qkv, heads, rig.indices(places), table), heads, seq, reach)
 
 
 def _cached_attention(rig: Rig, lengths: tuple[int, ...], heads: Heads) -> None:
@@ -118,8 +146,6 @@ def _cached_attention(rig: Rig, lengths: tuple[int, ...], heads: Heads) -> None:
 
 def _new_token(rig: Rig, batch: int, heads: Heads) -> None:
     qkv, cache = rig.array("qkv", batch, heads.width), rig.array("cache", batch, 7, 2 * heads.kv_width)
-    q_gain, k_gain = (rig.array(name, heads.head_dim, wide=True) for name in ("q gain", "k gain"))
-    rig.backend.norm_heads(qkv, q_gain, k_gain, 0.1, heads)
     table = rig.array("table", 7, heads.head_dim, wide=True)
     rig.backend.append_kv(qkv, rig.indices(rig.rng.integers(7, size=batch)), table, cache, heads)
     rig.keep(qkv=qkv, cache=cache)
@@ -270,8 +296,13 @@ def _cases(run: Callable[..., Tensor | None], *variants: dict, differentiable: b
         return "+".join(map(str, value)) if isinstance(value, tuple) else str(value)
 
     names = [",".join(f"{key}={label(value)}" for key, value in variant.items()) for variant in variants]
+
+    def run_variant(rig: Rig, first_micro_batch: bool = False, **variant: Any) -> Tensor | None:
+        rig.first_micro_batch = first_micro_batch
+        return run(rig, **variant)
+
     return [
-        Case(f"{run.__name__[1:]}:{name}", partial(run, **variant), differentiable)
+        Case(f"{run.__name__[1:]}:{name}", partial(run_variant, **variant), differentiable)
         for name, variant in zip(names, variants, strict=True)
     ]
 
@@ -289,15 +320,18 @@ CASES = [
         dict(rows=13, n_in=2311, n_out=43),
         dict(rows=2311, n_in=19, n_out=83),
         dict(rows=11, n_in=24, n_out=2311),
+        dict(rows=13, n_in=24, n_out=2311, bias=True, first_micro_batch=True),
     ),
     *_cases(
         _lora,
         dict(rows=1, n_in=2, rank=2, widths=(2,)),
         dict(rows=37, n_in=19, rank=3, widths=(5, 67), gap=3),
         dict(rows=263, n_in=130, rank=24, widths=(134, 22, 22), gap=5),
-        dict(rows=25, n_in=64, rank=70, widths=(64, 64)),
+        dict(rows=25, n_in=64, rank=70, widths=(64, 64), first_micro_batch=True),
     ),
     *_cases(_embedding, dict(rows=1, vocab=1, width=1), dict(rows=67, vocab=13, width=131)),
+    *_cases(_some_rows, dict(rows=1, width=1), dict(rows=37, width=131)),
+    *_cases(_copies, dict(rows=1, width=1), dict(rows=37, width=131), differentiable=False),
     *_cases(_add, dict(rows=1, width=1), dict(rows=37, width=131)),
     *_cases(
         _rms_norm,
@@ -325,6 +359,13 @@ CASES = [
         *(dict(rows=13, width=7, name=name, spread=100.0) for name in LOSSES[1:]),
     ),
     *_cases(_dropout, dict(rows=1, width=7), dict(rows=37, width=131)),
+    *_cases(
+        _norm_rope,
+        dict(rows=1, heads=Heads(1, 1, 2), bias=True, norm=True),
+        dict(rows=37, heads=Heads(3, 1, 38), bias=True, norm=True),
+        dict(rows=131, heads=Heads(4, 2, 64), bias=True, norm=False),
+        dict(rows=67, heads=Heads(2, 1, 128), bias=False, norm=True),
+    ),
     *_cases(
         _attention,
         dict(batch=1, seq=1, heads=Heads(1, 1, 2)),
@@ -398,7 +439,7 @@ CASES = [
                 dict(tokens=37, n_experts=5, k=2, n_in=67, n_out=131, empty=(0, 2, 4)),
                 dict(tokens=263, n_experts=3, k=2, n_in=64, n_out=32),
                 dict(tokens=67, n_experts=3, k=1, n_in=19, n_out=23),
-                dict(tokens=5, n_experts=13, k=3, n_in=131, n_out=19),
+                dict(tokens=5, n_experts=13, k=3, n_in=131, n_out=19, first_micro_batch=True),
             )
         ),
     ),
@@ -408,6 +449,7 @@ CASES = [
         dict(rows=37, width=24, vocab=131, chunks=3),
         dict(rows=16, width=64, vocab=256, spread=3.0),
         dict(rows=5, width=8, vocab=50257),
+        dict(rows=19, width=8, vocab=2311, chunks=2, first_micro_batch=True),
     ),
     *_cases(
         _update,

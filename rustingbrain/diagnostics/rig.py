@@ -21,6 +21,8 @@ class Rig:
         self.backend, self.wide, self._nudges = backend, accumulation_dtype(dtype), nudges or {}
         self._gradients: dict[Parameter, Array] = {}
         self._inputs: dict[str, Tensor | Parameter] = {}
+        self._earlier: dict[str, np.ndarray] = {}
+        self.first_micro_batch = False
         self.run = Pass(backend, dtype, self._gradients)
         self.rng = np.random.default_rng(0)
         self.results: dict[str, np.ndarray] = {}
@@ -42,15 +44,17 @@ class Rig:
         return tensor
 
     def parameter(self, name: str, *shape: int) -> Parameter:
-        """Its gradient starts above zero, to show that kernels add to it."""
+        """Its gradient starts above zero, to show that kernels add to it, or as NaN, to show that they overwrite it."""
         parameter = self._inputs[name] = Parameter(shape)
         value = self.array(name, *shape, wide=True)
         parameter.weight = Weight(value, self.backend.rounded(value, self.run.dtype) if parameter.is_matrix else None)
-        self._gradients[parameter] = self.backend.asarray(self.earlier_gradient(name, shape), self.wide)
+        earlier = self._earlier[name] = self._draw(f"earlier {name}", shape, std=0.01)
+        if self.first_micro_batch and parameter.is_matrix:
+            self.run.unwritten.add(parameter)
+            self._earlier[name] = np.zeros(shape)
+            earlier = np.full(shape, np.nan)
+        self._gradients[parameter] = self.backend.asarray(earlier, self.wide)
         return parameter
-
-    def earlier_gradient(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
-        return self._draw(f"earlier {name}", shape, std=0.01)
 
     def keep(self, **arrays: Array) -> None:
         for name, array in arrays.items():
@@ -69,7 +73,7 @@ class Rig:
         for name, x in self._inputs.items():
             self.keep(**{f"d{name}": x.node.gradient if isinstance(x, Tensor) else self._gradients[x]})
             if isinstance(x, Parameter):
-                self.results[f"d{name}"] -= self.earlier_gradient(name, x.shape)
+                self.results[f"d{name}"] -= self._earlier[name]
         return float(objective)
 
     @property

@@ -134,7 +134,7 @@ class DenseStack(nn.Model):
     def _forward(self, run: Pass, inputs: Array, targets: Array, losses: Array, weights: Array | None) -> list[Tensor]:
         """Through to the loss. Returns each layer's z."""
         config, zs = self.config, []
-        x = Tensor(inputs.astype(self.dtype, copy=False), run, constant=True)
+        x = Tensor(run.backend.cast(inputs, self.dtype), run, constant=True)
         for layer, name in zip(self.layers, config.activations, strict=True):
             zs.append(x := layer(x))
             if layer is not self.layers[-1]:

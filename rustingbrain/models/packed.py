@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..backends.operands import IGNORED, Array
+from ..backends.operands import IGNORED
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Packed:
         return replace(self, ids=self.ids[rows], positions=self.positions[rows], reach=self.reach[rows])
 
     def joined(self, targets: np.ndarray) -> np.ndarray:
-        """Checked, and as the one array that a step takes: ids, positions, reach, and the rows to score."""
+        """Checked, and as the one array that a step takes. `Backend.split_packed` is the inverse."""
         ignored, places = targets == IGNORED, np.arange(targets.shape[1])
         for name, most in (("positions", places[-1]), ("reach", places[::-1])):
             values = getattr(self, name)
@@ -41,10 +41,3 @@ class Packed:
             raise ValueError(f"A packed sequence has more real targets than n_scored ({self.n_scored}).")
         scored = np.argsort(ignored, axis=1, kind="stable")[:, : self.n_scored]
         return np.concatenate([self.ids, self.positions, self.reach, scored], axis=1, dtype=np.int32)
-
-
-def parts(xp: Any, joined: Array, seq_len: int) -> tuple[Array, Array, Array, Array]:
-    """The inverse of `Packed.joined`, flat and on the device. The rows to score count through the whole batch."""
-    ids, positions, reach = (xp.ascontiguousarray(joined[:, i * seq_len : (i + 1) * seq_len]).ravel() for i in range(3))
-    firsts = xp.arange(len(joined), dtype=np.int32)[:, None] * np.int32(seq_len)
-    return ids, positions, reach, (joined[:, 3 * seq_len :] + firsts).ravel()

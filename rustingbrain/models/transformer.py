@@ -144,10 +144,12 @@ class Transformer(Layers, nn.Model):
         if inputs.shape[1] == seq_len:
             hidden = self.hidden(run, inputs.ravel(), self.positions(inputs, targets))
         else:
-            ids, indices, reach, scored = packed.parts(self.backend.xp, inputs, seq_len)
+            ids, indices, reach, scored = self.backend.split_packed(inputs, seq_len)
             hidden = self.hidden(run, ids, Positions(seq_len, indices, self.rope_table(seq_len), targets, reach=reach))
             losses.fill(0)
-            hidden, targets, losses = ops.some_rows(hidden, scored), targets.take(scored), losses[: len(scored)]
+            hidden = ops.some_rows(hidden, scored)
+            targets = self.backend.take_rows(targets, scored)
+            losses = losses[: len(scored)]
         ops.vocabulary_loss(hidden, self.head.weight, targets, losses)
 
     def logits(self, ids: Any) -> np.ndarray:

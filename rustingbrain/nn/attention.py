@@ -57,17 +57,27 @@ class Attention(Module):
         self.k_norm = RmsNorm(heads.head_dim, qk_norm_eps) if qk_norm_eps else None
 
     def __call__(self, x: Tensor, positions: Positions) -> Tensor:
-        heads, qkv = self.heads, self.qkv(x)
-        backend, stored = x.run.backend, positions.cache.of(self, x.run) if positions.cache else None
-        if self.q_norm and self.k_norm and positions.cache:
-            backend.norm_heads(qkv.data, self.q_norm.weight.value, self.k_norm.weight.value, self.q_norm.eps, heads)
-        elif self.q_norm and self.k_norm:
-            q, k, v = ops.columns(qkv, [heads.q_width, heads.kv_width, heads.kv_width], heads.head_dim)
-            qkv = ops.joined([self.q_norm(q)[1], self.k_norm(k)[1], v], len(x.data))
-        if positions.cache and positions.seq_len == 1:
-            backend.append_kv(qkv.data, positions.indices, positions.rope_table, stored, heads)
-            return self.out(Tensor(backend.cached_attention(qkv.data, positions.indices, stored, heads), x.run))
-        y = ops.attention(qkv, heads, positions.seq_len, positions.indices, positions.rope_table, positions.reach)
-        if positions.cache:
-            backend.store_kv(qkv.data, positions.indices, stored, heads)
-        return self.out(y)
+        backend, heads = x.run.backend, self.heads
+        indices, table = positions.indices, positions.rope_table
+        cache = positions.cache.of(self, x.run) if positions.cache else None
+        decoding = cache is not None and positions.seq_len == 1
+
+        # The projection's bias rides on RoPE's pass, unless the user has put another layer there.
+        bias = self.qkv.bias if type(self.qkv) is Dense else None
+        qkv = ops.dense(x, self.qkv.weight, adapter=self.qkv.adapter) if bias else self.qkv(x)
+        if self.q_norm and self.k_norm:
+            gains = self.q_norm.weight, self.k_norm.weight
+            qkv = ops.norm_rope(qkv, heads, indices, table, bias, gains, self.q_norm.eps)
+        elif bias:
+            qkv = ops.norm_rope(qkv, heads, indices, table, bias, None, 0.0)
+        elif decoding:
+            backend.append_kv(qkv.data, indices, table, cache, heads)
+            return self.out(Tensor(backend.cached_attention(qkv.data, indices, cache, heads), x.run))
+        else:
+            qkv = ops.rope(qkv, heads, indices, table)
+
+        if cache is not None:
+            backend.store_kv(qkv.data, indices, cache, heads)
+        if decoding:
+            return self.out(Tensor(backend.cached_attention(qkv.data, indices, cache, heads), x.run))
+        return self.out(ops.attention(qkv, heads, positions.seq_len, positions.reach))

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ..backends.operands import Array, Heads, RouterLoss, Routing
+from ..backends.operands import Array, Heads, QkNorm, RouterLoss, Routing
 from .lora import Adapter
 from .module import Parameter
 from .tape import Backward, Pass, Tensor
@@ -24,7 +24,7 @@ def op(forward: Callable[..., Array], backward: Callable[..., Any]) -> Callable[
             raise ValueError("An operation needs at least one Tensor among its inputs.")
         run = next(x.run for x in tensors if x)
         arrays = [x.data if isinstance(x, Tensor) else x.weight.value for x in inputs]
-        totals = [run.gradient(x) for x in inputs]
+        parameters = [x if isinstance(x, Parameter) else None for x in inputs]
 
         def narrow(array: Array) -> Array:
             return array.astype(run.dtype, order="C", copy=False)
@@ -34,8 +34,8 @@ def op(forward: Callable[..., Array], backward: Callable[..., Any]) -> Callable[
             gradients = gradients if isinstance(gradients, tuple | list) else (gradients,)
             if (found := [g.shape for g in gradients]) != (wanted := [a.shape for a in arrays]):
                 raise ValueError(f"An operation's backward gave gradients of shapes {found} for inputs of {wanted}.")
-            for total, gradient in zip(totals, gradients, strict=True):
-                if total is not None:
+            for parameter, gradient in zip(parameters, gradients, strict=True):
+                if (total := run.gradient(parameter)) is not None:
                     total += gradient
             return [narrow(gradient) for gradient in gradients]
 
@@ -66,18 +66,18 @@ def dense(
     run, kept, constant = x.run, x.kept(), x.constant
     y = run.backend.dense(x.data, weight.weight, bias.value if bias else None, wide)
     hidden = run.backend.lora(x.data, adapter.operands, y) if adapter else None
-    dweight, dbias = run.gradient(weight), run.gradient(bias)
 
     def backward(dy: Array) -> tuple[Array | None]:
         data = kept()
         dx = None if constant else run.backend.empty(data.shape, data.dtype)
-        run.backend.dense_backward(dy, data, weight.weight, dweight, dbias, dx)
+        kernel = run.overwriting(run.backend.dense_backward, weight)
+        kernel(dy, data, weight.weight, run.gradient(weight), run.gradient(bias), dx)
         if adapter:
-            da, db = (_total(run, matrix) for matrix in (adapter.a, adapter.b))
-            run.backend.lora_backward(dy, data, hidden, adapter.operands, da, db, dx)
+            kernel = run.overwriting(run.backend.lora_backward, adapter.a, adapter.b)
+            kernel(dy, data, hidden, adapter.operands, _total(run, adapter.a), _total(run, adapter.b), dx)
         return (dx,)
 
-    return _record(run, backward, [x], dweight is not None or dbias is not None or adapter is not None, y)[0]
+    return _record(run, backward, [x], adapter is not None or run.learns(weight, bias), y)[0]
 
 
 def _total(run: Pass, parameter: Parameter) -> Array:
@@ -87,13 +87,11 @@ def _total(run: Pass, parameter: Parameter) -> Array:
 
 
 def embedding(run: Pass, ids: Array, table: Parameter) -> Tensor:
-    dtable = run.gradient(table)
-
     def backward(dy: Array) -> tuple[()]:
-        run.backend.embedding_backward(dy, ids, dtable)
+        run.backend.embedding_backward(dy, ids, run.gradient(table))
         return ()
 
-    return _record(run, backward, [], dtable is not None, run.backend.embedding(ids, table.weight, run.dtype))[0]
+    return _record(run, backward, [], run.learns(table), run.backend.embedding(ids, table.weight, run.dtype))[0]
 
 
 def rms_norm(x: Tensor, branch: Tensor | None, gain: Parameter, eps: float) -> tuple[Tensor, Tensor]:
@@ -109,42 +107,16 @@ def rms_norm(x: Tensor, branch: Tensor | None, gain: Parameter, eps: float) -> t
             dx = run.backend.rms_norm_backward(dy, dtotal, total, scale, gain.value, run.gradient(gain))
         return dx, dx
 
-    residual, normed = _record(run, backward, [x, branch], run.gradient(gain) is not None, total, y)
+    residual, normed = _record(run, backward, [x, branch], run.learns(gain), total, y)
     normed.remake = lambda: run.backend.rms_norm(total, None, gain.value, eps)[1]
     return residual, normed
 
 
-def columns(x: Tensor, widths: list[int], piece: int) -> list[Tensor]:
-    """Cut x into runs of columns, and each run into rows of `piece` columns."""
-    run, rows, xp = x.run, len(x.data), x.run.backend.xp
-    starts = [sum(widths[:i]) for i in range(len(widths))]
-    parts = [xp.ascontiguousarray(x.data[:, s : s + w]).reshape(-1, piece) for s, w in zip(starts, widths, strict=True)]
-    return _record(run, lambda *ds: (xp.concatenate([d.reshape(rows, -1) for d in ds], axis=1),), [x], False, *parts)
-
-
-def joined(parts: list[Tensor], rows: int) -> Tensor:
-    """The inverse of `columns`."""
-    run, piece = parts[0].run, parts[0].data.shape[1]
-    widths = [part.data.size // rows for part in parts]
-    whole = run.backend.xp.concatenate([part.data.reshape(rows, -1) for part in parts], axis=1)
-
-    def backward(dy: Array) -> list[Array]:
-        return [part.data for part in columns(Tensor(dy, Pass(run.backend, run.dtype)), widths, piece)]
-
-    return _record(run, backward, parts, False, whole)[0]
-
-
 def some_rows(x: Tensor, rows: Array) -> Tensor:
-    """x[rows]. Only one of a row's repeats gives it a gradient."""
-    run, shape = x.run, x.data.shape
-
-    def backward(dy: Array) -> tuple[Array]:
-        dx = run.backend.empty(shape, dy.dtype)
-        dx.fill(0)
-        dx[rows] = dy
-        return (dx,)
-
-    return _record(run, backward, [x], False, x.data.take(rows, 0))[0]
+    """x[rows], for distinct rows."""
+    run, n_rows = x.run, len(x.data)
+    y = run.backend.take_rows(x.data, rows)
+    return _record(run, lambda dy: (run.backend.put_rows(dy, rows, n_rows),), [x], False, y)[0]
 
 
 def activate(z: Tensor, name: str) -> Tensor:
@@ -172,19 +144,48 @@ def dropout(x: Tensor, rate: float) -> Tensor:
     return _record(run, lambda dy: (run.backend.dropout(dy, *mask),), [x], False, run.backend.dropout(x.data, *mask))[0]
 
 
-def attention(
-    qkv: Tensor, heads: Heads, seq_len: int, positions: Array, table: Array, reach: Array | None = None
+def rope(qkv: Tensor, heads: Heads, positions: Array, table: Array) -> Tensor:
+    """It overwrites qkv, and its backward overwrites the gradient, so neither may have another user."""
+    backend = qkv.run.backend
+    backend.rope(qkv.data, positions, table, heads)
+
+    def backward(dqkv: Array) -> tuple[Array]:
+        backend.rope(dqkv, positions, table, heads, inverse=True)
+        return (dqkv,)
+
+    return _record(qkv.run, backward, [qkv], False, qkv.data)[0]
+
+
+def norm_rope(
+    qkv: Tensor,
+    heads: Heads,
+    positions: Array,
+    table: Array,
+    bias: Parameter | None,
+    gains: tuple[Parameter, Parameter] | None,
+    eps: float,
 ) -> Tensor:
-    """RoPE, which overwrites qkv, and then causal attention. `reach` takes the place of a window."""
+    """`rope` after a bias, and after an RMSNorm of each query and key head with these two gains."""
+    run = qkv.run
+    norm = QkNorm(gains[0].value, gains[1].value, eps) if gains else None
+    parameters = bias, *(gains or (None, None))
+    kept = run.backend.norm_rope(qkv.data, bias.value if bias else None, norm, positions, table, heads, run.training)
+
+    def backward(dqkv: Array) -> tuple[Array]:
+        run.backend.norm_rope_backward(dqkv, kept, norm, positions, table, heads, *map(run.gradient, parameters))
+        return (dqkv,)
+
+    return _record(run, backward, [qkv], run.learns(*parameters), qkv.data)[0]
+
+
+def attention(qkv: Tensor, heads: Heads, seq_len: int, reach: Array | None = None) -> Tensor:
+    """Causal attention. `reach` takes the place of a window."""
     heads = heads if reach is None else replace(heads, window=None)
     run, data = qkv.run, qkv.data
-    run.backend.rope(data, positions, table, heads)
     y, lse = run.backend.attention(data, heads, seq_len, reach)
 
     def backward(dy: Array) -> tuple[Array]:
-        dqkv = run.backend.attention_backward(dy, data, y, lse, heads, seq_len, reach)
-        run.backend.rope(dqkv, positions, table, heads, inverse=True)
-        return (dqkv,)
+        return (run.backend.attention_backward(dy, data, y, lse, heads, seq_len, reach),)
 
     return _record(run, backward, [qkv], False, y)[0]
 
@@ -203,12 +204,20 @@ def route(logits: Tensor, k: int, renormalise: bool, loss: RouterLoss | None) ->
 
 
 def _expert_matmul(
-    x: Tensor, weight: Parameter, routing: Routing, forward: Callable[..., Array], backward: Callable[..., Array]
+    x: Tensor,
+    weight: Parameter,
+    routing: Routing,
+    forward_kernel: Callable[..., Array],
+    backward_kernel: Callable[..., Array],
 ) -> Tensor:
     _check_width(x, weight)
-    kept, operands, dweight = x.kept(), (weight.weight, routing), x.run.gradient(weight)
-    y = forward(x.data, *operands)
-    return _record(x.run, lambda dy: (backward(dy, kept(), *operands, dweight),), [x], dweight is not None, y)[0]
+    run, kept = x.run, x.kept()
+
+    def backward(dy: Array) -> tuple[Array]:
+        kernel = run.overwriting(backward_kernel, weight)
+        return (kernel(dy, kept(), weight.weight, routing, run.gradient(weight)),)
+
+    return _record(run, backward, [x], run.learns(weight), forward_kernel(x.data, weight.weight, routing))[0]
 
 
 def expert_dense(x: Tensor, weight: Parameter, routing: Routing) -> Tensor:
@@ -229,4 +238,5 @@ def vocabulary_loss(x: Tensor, head: Parameter, targets: Array, losses: Array) -
     _check_width(x, head)
     run = x.run
     x.node.gradient = run.backend.empty(x.data.shape, x.data.dtype) if run.training else None
-    run.backend.vocabulary_loss(x.data, head.weight, targets, losses, run.gradient(head), x.node.gradient)
+    kernel = run.overwriting(run.backend.vocabulary_loss, head)
+    kernel(x.data, head.weight, targets, losses, run.gradient(head), x.node.gradient)

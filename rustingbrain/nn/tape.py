@@ -6,10 +6,12 @@ last record that needs it has run.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from ..backends import Backend
 from ..backends.operands import Array, DType, Routing
+from ..backends.overrides import overwrites
 
 Backward = Callable[..., Sequence[Array | None]]
 """From the gradient of each output (None if it went unused) to the gradient of each input."""
@@ -38,14 +40,35 @@ class Pass:
     """So many of the model's blocks keep only their inputs, and run again in the backward."""
     routings: list[Routing] | None = None
     """Given a list, each layer of experts adds its choices to it."""
+    unwritten: set[Any] = field(default_factory=set)
+    """The matrices whose gradients still hold what the last step left. The passes of a step share this set."""
     _records: list[tuple[Backward, list[Node | None], list[Node]]] = field(default_factory=list)
 
     @property
     def training(self) -> bool:
         return self.gradients is not None
 
+    def learns(self, *parameters: Any) -> bool:
+        """Whether any of them gets a gradient."""
+        return self.gradients is not None and not self.gradients.keys().isdisjoint(parameters)
+
     def gradient(self, parameter: Any) -> Array | None:
-        return self.gradients.get(parameter) if self.gradients else None
+        """For a backward kernel to add to, or None if the parameter is frozen."""
+        gradient = self.gradients.get(parameter) if self.gradients else None
+        if gradient is not None and parameter in self.unwritten:
+            self.unwritten.remove(parameter)
+            gradient.fill(0)
+        return gradient
+
+    def overwriting(self, kernel: Callable[..., Any], *matrices: Any) -> Callable[..., Any]:
+        """The backward kernel, set to write these matrices' gradients if it can and nothing has been added to them.
+
+        Call it before `gradient`, which would zero them.
+        """
+        if not (self.unwritten and self.unwritten.issuperset(matrices) and overwrites(kernel)):
+            return kernel
+        self.unwritten.difference_update(matrices)
+        return partial(kernel, overwrite=True)
 
     def record(self, backward: Backward, inputs: Sequence["Tensor | None"], *outputs: Array) -> list["Tensor"]:
         """Wrap an operation's outputs and, in training, remember its backward."""

@@ -50,9 +50,8 @@ class Resident:
 
     def loss(self, run: Pass, rows: Array, *weights_and_losses: Array) -> None:
         *weights, losses = weights_and_losses
-        self.model.loss(
-            run, run.backend.embedding(rows, self._table, run.dtype), self.targets.take(rows, 0), losses, *weights
-        )
+        inputs = run.backend.embedding(rows, self._table, run.dtype)
+        self.model.loss(run, inputs, run.backend.take_rows(self.targets, rows), losses, *weights)
 
     def batches(self, order: np.ndarray, size: int) -> list[np.ndarray]:
         """Row numbers [batches, size] and perhaps weights. The last batch is filled up with rows of weight 0."""
@@ -87,7 +86,7 @@ def run(
         for epoch in range(1, epochs + 1):
             total, left = backend.zeros((size,), data.targets.dtype), n
             for batch in zip(*data.batches(rng.permutation(n) if rng else np.arange(n), size), strict=True):
-                total += trainer.advance(loss, batch, size, min(size, left))
+                backend.add_to(total, trainer.advance(loss, batch, size, min(size, left)))
                 if left == n and epoch == 1:
                     history.first_loss = float(backend.to_numpy(total).mean())
                 left -= size

@@ -143,7 +143,7 @@ class _Count:
 
     def _scratch(self, rows: int, backward: bool) -> int:
         config, heads, footprint, dtype = self.config, self.config.heads, self.backend.footprint, self.dtype
-        elements = rows * (3 * config.d_model + heads.width * (1 + 2 * config.qk_norm) + heads.q_width)
+        elements = rows * (3 * config.d_model + heads.width + heads.q_width)
         for slots, hidden in (ffns := {self._ffn(layer, rows) for layer in range(config.n_layers)}):
             elements += slots * (3 * hidden + config.d_model * (slots > rows))
         shapes = {matrix.shape for matrix in self.matrices}

@@ -12,10 +12,9 @@ from ..checks import number, whole_number
 from ..nn import Model, Pass
 from .distributed import World
 from .evaluation import total_loss
-from .layout import Layout
+from .flat_buffers import FlatStorage, Layout
 from .optimizers import AdamW, Muon, Optimizer
 from .schedules import Schedule
-from .storage import FlatStorage
 from .updater import Read, Updater
 
 LossFunction = Callable[..., None]
@@ -105,7 +104,8 @@ class Trainer:
         n_losses, n_targets = self.model.count(targets)
         backend = self.model.backend
         with backend.active():
-            return Loss(backend, self.advance(self.model.loss, (inputs, targets), n_losses, n_targets).sum(), n_targets)
+            losses = self.advance(self.model.loss, (inputs, targets), n_losses, n_targets)
+            return Loss(backend, backend.sum(losses), n_targets)
 
     def advance(self, loss: LossFunction, batch: tuple[np.ndarray, ...], n_losses: int, n_targets: int) -> Array:
         """One update by loss(run, *batch, losses), for a checked batch and an active backend.
@@ -219,11 +219,15 @@ def _step(
     size, each = micro_batch_size or n, len(losses) // n
     if updater.n_slots:
         tally.fill(0)
+    unwritten = set(storage.stale)
     for start in range(share.start, share.stop, size):
         run = Pass(model.backend, model.dtype, storage.gradients, dropout_key, start * each, recompute=recompute)
+        run.unwritten = unwritten
         if (stop := min(start + size, share.stop)) - start == n:
             loss(run, *batch, losses)
         else:
             loss(run, *(array[start:stop] for array in batch), losses[start * each : stop * each])
         run.backward()
+    for parameter in unwritten:  # no pass used it
+        storage.gradients[parameter].fill(0)
     updater(optimizer, clip_norm, controls, tally)

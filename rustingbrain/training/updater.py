@@ -10,7 +10,7 @@ from ..backends.operands import BFLOAT16, Array, DType, Flat, Stack, Status, acc
 from ..checks import one_of
 from ..nn import Model, Parameter
 from .distributed import World
-from .layout import Layout
+from .flat_buffers import Layout
 from .optimizers import Muon, Optimizer, Shard
 
 Read = Callable[[str, tuple[int, ...]], np.ndarray]
@@ -71,7 +71,7 @@ class Updater:
             self._gradients = [(owner, part.gradients) for owner, part in parts]
             self._others = [part for owner, part in parts if owner != world.rank]
             self._link.copy_from_owners([(0, flat.values)])  # all start from the same weights
-            _round(flat)
+            _round(backend, flat)
 
     def __call__(self, optimizer: Optimizer, clip_norm: float | None, controls: Array, tally: Array) -> None:
         """tally holds this process's losses, with zeros for the others', and then the slots. It comes back whole."""
@@ -81,16 +81,16 @@ class Updater:
             gradient = tally[-self.n_slots :]  # the norm of the spans' norms is that of the whole
             for slot, shard in self._shards.items():
                 backend.clip_gradient(shard.flat.gradients, self._unscaled, self._span_status, math.inf)
-                gradient[slot] = self._span_status[Status.NORM]
+                backend.copy(self._span_status[Status.NORM : Status.NORM + 1], gradient[slot : slot + 1])
             link.sum_for_all(tally)
         backend.clip_gradient(gradient, controls, self.status, clip_norm or math.inf)
         for shard in self._shards.values():
             optimizer.update(backend, shard, controls, self.status)
         if link:
             link.copy_from_owners(self._values)
-            self._flat.gradients.fill(0)  # ours too: a skipped update may leave them, if another span's was the bad one
+            self._flat.accumulated.fill(0)  # ours too: a skipped update may leave them, if another span was the bad one
             for part in self._others:
-                _round(part)
+                _round(backend, part)
 
     def _tensors(self) -> Iterator[tuple[str, tuple[int, ...], list[tuple[slice, Array]]]]:
         """Each moment of each parameter: its name, its shape, and which of its elements lie here, and where."""
@@ -126,6 +126,6 @@ class Updater:
                     piece[...] = self._backend.borrow(whole[elements], piece.dtype)
 
 
-def _round(flat: Flat) -> None:
+def _round(backend: Backend, flat: Flat) -> None:
     if flat.rounded is not None:
-        flat.rounded[...] = flat.values
+        backend.copy(flat.values, flat.rounded)

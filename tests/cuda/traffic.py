@@ -18,7 +18,8 @@ from .simulated.libraries import install
 MODEL = rb.LmConfig(vocab_size=32000, d_model=768, n_layers=16, n_heads=12, n_kv_heads=4, d_ff=1408)
 KINDS = {
     "cublas.gemm": "products",
-    "cupy.sum": "loss total",
+    "sum": "loss total",
+    "take_rows": "embedding",
     **dict.fromkeys(["forward", "query_gradient", "key_value_gradient"], "attention"),
     **dict.fromkeys(["sum_squares", "record_norm"], "clipping"),
 }

@@ -1,16 +1,22 @@
-"""What happens to queries and keys before attention: Q/K norm, RoPE, and the write to the key/value cache."""
+"""What happens to queries and keys before attention: bias, Q/K norm, RoPE, and the write to the key/value cache."""
 
 import math
 from typing import TYPE_CHECKING
 
-from ..operands import Array, Heads
+from ..operands import FLOAT32, Array, Heads, QkNorm
+from ..overrides import runs
+from ..portable import PortableBackend
 from .launch import kernel
+from .norm import rms_norm, rms_norm_backward
 from .simd import at, load, splat, store, sum_lanes
 from .target import LANES
-from .tasks import by_rows, task_rows
+from .tasks import by_rows, or_no_rows, or_nothing, row_tasks, task_rows
 
 if TYPE_CHECKING:
     from . import CpuBackend
+
+MIN_ROWS_PER_SUM = 32
+"""Each task of the backward writes a row of partial sums, which should be small beside its work."""
 
 
 @kernel
@@ -37,18 +43,76 @@ def _store(task: int, thread: int, size: int, qkv: Array, positions: Array, cach
 
 
 @kernel
-def _norm_heads(
-    task: int, thread: int, size: int, qkv: Array, gains: tuple[Array, Array], eps: float, n_heads: int, n_normed: int
+def _norm_rope(
+    task: int,
+    thread: int,
+    size: int,
+    qkv: Array,
+    bias: Array,
+    gains: tuple[Array, Array],
+    eps: float,
+    positions: Array,
+    table: Array,
+    n_heads: int,
+    n_rotated: int,
+    kept: Array,
 ) -> None:
-    n = len(gains[0])
+    n, half = table.shape[1], table.shape[1] // 2
     for i in task_rows(task, size, len(qkv)):
-        for head in range(n_normed):
-            x, gain, squares = at(qkv, i, head * n), at(gains[0 if head < n_heads else 1]), splat(0)
+        for head in range(qkv.shape[1] // n if bias.size else n_rotated):
+            x, squares = at(qkv, i, head * n), splat(0)
+            for j in range(0, n, LANES):
+                value = load(x, j, n)
+                if bias.size:
+                    value = store(x, j, n, value + load(at(bias, head * n), j, n))
+                if kept.size and head < n_rotated:
+                    store(at(kept, i, head * n), j, n, value)
+                squares += value * value
+            if head >= n_rotated:
+                continue
+            gain, second = gains[0 if head < n_heads else 1], at(qkv, i, head * n + half)
+            factor = 1 / math.sqrt(sum_lanes(squares) / n + eps)
+            for j in range(0, half, LANES):
+                a, b = load(x, j, half), load(second, j, half)
+                if gain.size:
+                    a *= load(at(gain), j, half) * factor
+                    b *= load(at(gain, half), j, half) * factor
+                cos, sin = load(at(table, positions[i]), j, half), load(at(table, positions[i], half), j, half)
+                store(x, j, half, a * cos - b * sin)
+                store(second, j, half, b * cos + a * sin)
+
+
+@kernel
+def _norm_bias_backward(
+    task: int,
+    thread: int,
+    size: int,
+    dqkv: Array,
+    kept: Array,
+    gains: tuple[Array, Array],
+    eps: float,
+    n_heads: int,
+    n: int,
+    sums: Array,
+) -> None:
+    """Each task's row of sums has the gradients of the bias, of the queries' gain and of the keys', side by side."""
+    width = dqkv.shape[1]
+    sums[task] = 0
+    for i in task_rows(task, size, len(dqkv)):
+        for head in range(kept.shape[1] // n if kept.size else 0):
+            which = 0 if head < n_heads else 1
+            x, dy, gain = at(kept, i, head * n), at(dqkv, i, head * n), at(gains[which])
+            dgain, squares, along = at(sums, task, width + which * n), splat(0), splat(0)
             for j in range(0, n, LANES):
                 squares += load(x, j, n) * load(x, j, n)
+                along += load(x, j, n) * load(dy, j, n) * load(gain, j, n)
             factor = 1 / math.sqrt(sum_lanes(squares) / n + eps)
+            pull = splat(sum_lanes(along) / n * factor * factor)
             for j in range(0, n, LANES):
-                store(x, j, n, load(x, j, n) * factor * load(gain, j, n))
+                store(dgain, j, n, load(dgain, j, n) + load(dy, j, n) * load(x, j, n) * factor)
+                store(dy, j, n, (load(dy, j, n) * load(gain, j, n) - load(x, j, n) * pull) * factor)
+        for j in range(0, width, LANES):
+            store(at(sums, task), j, width, load(at(sums, task), j, width) + load(at(dqkv, i), j, width))
 
 
 def rope(
@@ -57,10 +121,54 @@ def rope(
     by_rows(backend.threads, _rope, qkv, positions, table, heads.n_heads + heads.n_kv_heads, -1.0 if inverse else 1.0)
 
 
-def norm_heads(backend: "CpuBackend", qkv: Array, q_gain: Array, k_gain: Array, eps: float, heads: Heads) -> None:
-    by_rows(
-        backend.threads, _norm_heads, qkv, (q_gain, k_gain), float(eps), heads.n_heads, heads.n_heads + heads.n_kv_heads
-    )
+def _gains_and_eps(norm: QkNorm | None) -> tuple[tuple[Array, Array], float]:
+    return ((norm.q_gain, norm.k_gain), float(norm.eps)) if norm else ((or_nothing(None), or_nothing(None)), 1.0)
+
+
+def norm_rope(
+    backend: "CpuBackend",
+    qkv: Array,
+    bias: Array | None,
+    norm: QkNorm | None,
+    positions: Array,
+    table: Array,
+    heads: Heads,
+    keep: bool,
+) -> Array | None:
+    if not runs(backend, rope, rms_norm):
+        return PortableBackend.norm_rope(backend, qkv, bias, norm, positions, table, heads, keep)
+    kept = backend.empty((len(qkv), heads.q_width + heads.kv_width), qkv.dtype) if norm and keep else None
+    operands = or_nothing(bias), *_gains_and_eps(norm), positions, table
+    n_rotated = heads.n_heads + heads.n_kv_heads
+    by_rows(backend.threads, _norm_rope, qkv, *operands, heads.n_heads, n_rotated, or_no_rows(kept, qkv))
+    return kept
+
+
+def norm_rope_backward(
+    backend: "CpuBackend",
+    dqkv: Array,
+    kept: Array | None,
+    norm: QkNorm | None,
+    positions: Array,
+    table: Array,
+    heads: Heads,
+    dbias: Array | None,
+    dq_gain: Array | None,
+    dk_gain: Array | None,
+) -> None:
+    gradients = dbias, dq_gain, dk_gain
+    if not runs(backend, rms_norm_backward):
+        PortableBackend.norm_rope_backward(backend, dqkv, kept, norm, positions, table, heads, *gradients)
+        return
+    backend.rope(dqkv, positions, table, heads, inverse=True)
+    n, width = heads.head_dim, heads.width
+    size = max(row_tasks(dqkv)[1], MIN_ROWS_PER_SUM)
+    sums = backend.empty((-(-len(dqkv) // size), width + 2 * n), FLOAT32)
+    operands = or_no_rows(kept, dqkv), *_gains_and_eps(norm), heads.n_heads, n
+    _norm_bias_backward(backend.threads, len(sums), size, dqkv, *operands, sums)
+    for gradient, columns in zip(gradients, (slice(width), slice(width, -n), slice(-n, None)), strict=True):
+        if gradient is not None:
+            gradient += sums[:, columns].sum(axis=0)
 
 
 def store_kv(backend: "CpuBackend", qkv: Array, positions: Array, cache: Array, heads: Heads) -> None:

@@ -5,7 +5,9 @@ import triton.language as tl
 from triton.language import constexpr
 
 from ..operands import Array, DType, Int8Weight, Weight, accumulation_dtype
+from ..overrides import can_overwrite
 from . import int8
+from .copies import first_columns, gather
 from .gemm import gemm
 from .launch import TritonBackend, cdiv, load_float32, my_tile, row_tile
 
@@ -27,13 +29,6 @@ def _bias_backward(dy, dbias, n_rows, WIDTH: constexpr, ROWS: constexpr, BLOCK: 
     row, column, inside = my_tile(n_rows, WIDTH, ROWS, BLOCK)
     total = tl.sum(load_float32(dy + row * WIDTH + column, inside), 0, keep_dims=True)
     tl.atomic_add(dbias + column, total, column < WIDTH, sem="relaxed")
-
-
-@triton.jit
-def _embedding(ids, table, y, n_rows, WIDTH: constexpr, ROWS: constexpr, BLOCK: constexpr):
-    row, column, inside = my_tile(n_rows, WIDTH, ROWS, BLOCK)
-    token = tl.load(ids + row, row < n_rows, other=0).to(tl.int64)
-    tl.store(y + row * WIDTH + column, load_float32(table + token * WIDTH + column, inside), inside)
 
 
 @triton.jit
@@ -59,7 +54,7 @@ def _parts(n_out: int, row_length: int) -> list[slice]:
 def dense(backend: TritonBackend, x: Array, weight: Weight, bias: Array | None = None, wide: bool = False) -> Array:
     y, n_out = padded_dense(backend, x, weight, accumulation_dtype(x.dtype) if wide else x.dtype), weight.shape[0]
     if y.shape[1] != n_out:
-        y = backend.xp.ascontiguousarray(y[:, :n_out])
+        y = first_columns(backend, y, n_out)
     if bias is not None:
         backend.launch_tiles(_add_bias, y.shape, y, bias)
     return y
@@ -77,6 +72,7 @@ def padded_dense(backend: TritonBackend, x: Array, weight: Weight, dtype: DType)
     return y
 
 
+@can_overwrite
 def dense_backward(
     backend: TritonBackend,
     dy: Array,
@@ -85,11 +81,12 @@ def dense_backward(
     dweight: Array | None,
     dbias: Array | None,
     dx: Array | None,
+    overwrite: bool = False,
 ) -> None:
     """Without a bias, dy may have the padded rows of `padded_dense`."""
     for part in _parts(weight.shape[0], dy.shape[1]):
         if dweight is not None:
-            gemm(backend.device, dy[:, part].T, x, dweight[part], add=True)
+            gemm(backend.device, dy[:, part].T, x, dweight[part], add=not overwrite)
         if dx is not None:
             gemm(backend.device, dy[:, part], weight.operand[part], dx, add=part.start > 0)
     if dbias is not None:  # tall tiles, for few atomic additions
@@ -99,9 +96,7 @@ def dense_backward(
 def embedding(backend: TritonBackend, ids: Array, table: Weight, dtype: DType) -> Array:
     if isinstance(table, Int8Weight):
         return int8.dequantize_rows(backend, table, ids)
-    y = backend.empty((len(ids), table.value.shape[1]), dtype)
-    backend.launch_tiles(_embedding, y.shape, ids, table.operand, y)
-    return y
+    return gather(backend, table.operand, ids, dtype)
 
 
 def embedding_backward(backend: TritonBackend, dy: Array, ids: Array, dtable: Array) -> None:

@@ -19,16 +19,28 @@ def _add(a, b, y, n_rows, WIDTH: constexpr, ROWS: constexpr, BLOCK: constexpr):
 
 
 @triton.jit
+def sigmoid(z):
+    return 1 / (1 + tl.exp(tl.where(z < -80, 80.0, -z)))  # exp(80) is finite
+
+
+@triton.jit
+def one_minus_exp(x):
+    """For x <= 0. Near zero the subtraction would lose most digits, so a series stands in."""
+    series = -x * (1 + x / 2 * (1 + x / 3 * (1 + x / 4 * (1 + x / 5 * (1 + x / 6)))))
+    return tl.where(x > -0.25, series, 1 - tl.exp(x))
+
+
+@triton.jit
 def _gate_up_sigmoid(gates, inside, WIDTH):
     gate = load_float32(gates, inside)
-    return gate, load_float32(gates + WIDTH, inside), 1 / (1 + tl.exp(tl.minimum(-gate, 80.0)))  # exp(80) is finite
+    return gate, load_float32(gates + WIDTH, inside), sigmoid(gate)
 
 
 @triton.jit
 def _swiglu(gate_up, row_scale, y, n_rows, WIDTH: constexpr, ROWS: constexpr, BLOCK: constexpr):
     row, column, inside = my_tile(n_rows, WIDTH, ROWS, BLOCK)
-    gate, up, sigmoid = _gate_up_sigmoid(gate_up + row * (2 * WIDTH) + column, inside, WIDTH)
-    result = gate * sigmoid * up
+    gate, up, opening = _gate_up_sigmoid(gate_up + row * (2 * WIDTH) + column, inside, WIDTH)
+    result = gate * opening * up
     if row_scale is not None:
         result *= load_float32(row_scale + row, row < n_rows)
     tl.store(y + row * WIDTH + column, result, inside)
@@ -44,12 +56,12 @@ def _swiglu_backward(
     for start in range(0, WIDTH, BLOCK):
         column = start + first_columns
         inside, at = (row < n_rows) & (column < WIDTH), row * (2 * WIDTH) + column
-        gate, up, sigmoid = _gate_up_sigmoid(gate_up + at, inside, WIDTH)
-        upstream, silu = load_float32(dy + row * WIDTH + column, inside), gate * sigmoid
+        gate, up, opening = _gate_up_sigmoid(gate_up + at, inside, WIDTH)
+        upstream, silu = load_float32(dy + row * WIDTH + column, inside), gate * opening
         if row_scale is not None:
             dscale += upstream * silu * up
             upstream *= load_float32(row_scale + row, row < n_rows)
-        tl.store(dgate_up + at, upstream * up * (sigmoid + silu * (1 - sigmoid)), inside)
+        tl.store(dgate_up + at, upstream * up * (opening + silu * (1 - opening)), inside)
         tl.store(dgate_up + at + WIDTH, upstream * silu, inside)
     if row_scale is not None:
         tl.store(drow_scale + row, tl.sum(dscale, 1, keep_dims=True), row < n_rows)

@@ -67,13 +67,20 @@ def _padded_cross_entropy(
 
 
 def loss_chunk(
-    backend: TritonBackend, x: Array, head: Weight, targets: Array, losses: Array, dhead: Array | None, dx: Array | None
+    backend: TritonBackend,
+    x: Array,
+    head: Weight,
+    targets: Array,
+    losses: Array,
+    dhead: Array | None,
+    dx: Array | None,
+    overwrite: bool,
 ) -> None:
     """The logits keep their padded rows throughout, which only our own kernels understand."""
     if not runs(backend, dense, cross_entropy, dense_backward):
-        Backend._loss_chunk(backend, x, head, targets, losses, dhead, dx)
+        Backend._loss_chunk(backend, x, head, targets, losses, dhead, dx, overwrite)
         return
     logits = padded_dense(backend, x, head, x.dtype)
     _padded_cross_entropy(backend, logits, head.shape[0], targets, losses, dx is not None)
     if dx is not None:
-        dense_backward(backend, logits, x, head, dhead, None, dx)
+        dense_backward(backend, logits, x, head, dhead, None, dx, overwrite)

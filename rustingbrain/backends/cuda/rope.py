@@ -1,11 +1,13 @@
-"""What happens to queries, keys and values between their projection and attention."""
+"""RoPE, and the write to the key/value cache."""
 
 import triton
 import triton.language as tl
 from triton.language import constexpr
 
+from ..base import Backend
 from ..operands import Array, Heads
-from .launch import TritonBackend, load_float32, my_tile, row_tile
+from ..overrides import runs
+from .launch import TritonBackend, load_float32, my_tile
 
 
 @triton.jit
@@ -40,39 +42,10 @@ def _append(
     tl.store(entry + HALF, b, inside & (head >= HEADS))
 
 
-@triton.jit
-def _norm_heads(
-    qkv,
-    q_gain,
-    k_gain,
-    eps,
-    n_rows,
-    HEADS: constexpr,
-    KV_HEADS: constexpr,
-    WIDTH: constexpr,
-    ROWS: constexpr,
-    BLOCK: constexpr,
-):
-    """A row of the tile is one query or key head."""
-    row, column, inside = my_tile(n_rows, WIDTH, ROWS, BLOCK)
-    head = row % (HEADS + KV_HEADS)
-    at = qkv + (row // (HEADS + KV_HEADS) * (HEADS + 2 * KV_HEADS) + head) * WIDTH + column
-    x = load_float32(at, inside)
-    gain = tl.where(
-        head < HEADS, load_float32(q_gain + column, column < WIDTH), load_float32(k_gain + column, column < WIDTH)
-    )
-    y = x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps) * gain
-    tl.debug_barrier()
-    tl.store(at, y, inside)
-
-
-def norm_heads(backend: TritonBackend, qkv: Array, q_gain: Array, k_gain: Array, eps: float, heads: Heads) -> None:
-    shape = len(qkv) * (heads.n_heads + heads.n_kv_heads), heads.head_dim
-    options = row_tile(heads.head_dim, heads.head_dim) | dict(HEADS=heads.n_heads, KV_HEADS=heads.n_kv_heads)
-    backend.launch_tiles(_norm_heads, shape, qkv, q_gain, k_gain, float(eps), **options)
-
-
 def append_kv(backend: TritonBackend, qkv: Array, positions: Array, table: Array, cache: Array, heads: Heads) -> None:
+    if not runs(backend, rope, store_kv):
+        Backend.append_kv(backend, qkv, positions, table, cache, heads)
+        return
     options = dict(HEADS=heads.n_heads, KV_HEADS=heads.n_kv_heads, HALF=heads.head_dim // 2)
     backend.launch_tiles(_append, (len(qkv), heads.width // 2), qkv, positions, table, cache, cache.shape[1], **options)
 

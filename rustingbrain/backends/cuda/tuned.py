@@ -2,10 +2,12 @@
 
 import numpy as np
 
+from . import activations, copies, elementwise, experts, loss, norm, routing, sampling, update
 from . import attention as attention_kernels
 from . import dense as dense_kernels
-from . import elementwise, experts, loss, norm, routing, sampling, update
+from . import lora as lora_kernels
 from . import muon as muon_kernels
+from . import norm_rope as norm_rope_kernels
 from . import rope as rope_kernels
 from .device import Device
 from .footprint import CudaFootprint
@@ -18,13 +20,29 @@ class CudaBackend(TritonBackend):
     name = "cuda"
     precisions = ("float32", "bfloat16")
     best_precision = "bfloat16"
+    overwrites_gradients = True
     _row_multiple = 8
     """Rows are the inner axis of the head's gradient, which cuBLAS wants aligned as well."""
+
+    copy = copies.copy
+    cast = copies.cast
+    add_to = copies.add_to
+    sum = copies.sum
+    take_rows = copies.take_rows
+    put_rows = copies.put_rows
+    split_packed = copies.split_packed
 
     dense = dense_kernels.dense
     dense_backward = dense_kernels.dense_backward
     embedding = dense_kernels.embedding
     embedding_backward = dense_kernels.embedding_backward
+
+    lora = lora_kernels.lora
+    lora_backward = lora_kernels.lora_backward
+
+    activate = activations.activate
+    activate_backward = activations.activate_backward
+    row_loss = activations.row_loss
 
     add = elementwise.add
     swiglu = elementwise.swiglu
@@ -35,7 +53,8 @@ class CudaBackend(TritonBackend):
     rms_norm_backward = norm.rms_norm_backward
 
     rope = rope_kernels.rope
-    norm_heads = rope_kernels.norm_heads
+    norm_rope = norm_rope_kernels.norm_rope
+    norm_rope_backward = norm_rope_kernels.norm_rope_backward
     store_kv = rope_kernels.store_kv
     append_kv = rope_kernels.append_kv
 

@@ -9,7 +9,7 @@ from triton.language import constexpr
 
 from ..operands import FLOAT32, Array, Control, Flat, Status
 from ..portable import update as portable
-from .elementwise import mix
+from .elementwise import mix, one_minus_exp
 from .launch import TritonBackend, cdiv, load_float32
 
 BLOCK = constexpr(2048)
@@ -64,6 +64,13 @@ def reset(gradients, at, inside):
 
 
 @triton.jit
+def _reset_accumulated(accumulated, at, inside, KEPT):
+    """`accumulated` is the gradient from element KEPT on."""
+    if accumulated is not None:
+        reset(accumulated, at - KEPT, inside & (at >= KEPT))
+
+
+@triton.jit
 def store_moment(moments, at, inside, value, status, first, SHIFT: constexpr):
     """In bfloat16, with the portable `rounded_randomly`."""
     if moments.dtype.element_ty == tl.bfloat16:
@@ -73,7 +80,10 @@ def store_moment(moments, at, inside, value, status, first, SHIFT: constexpr):
 
 
 @triton.jit
-def _sgd(values, gradients, rounded, controls, status, decay, n_decayed, first, velocity, momentum, SIZE: constexpr):
+def _sgd(
+    values, gradients, accumulated, rounded, controls, status, decay, n_decayed, first, velocity, momentum,
+    SIZE: constexpr, KEPT: constexpr,
+):  # fmt: skip
     at, inside = block(tl.program_id(0), SIZE)
     if tl.load(status + SKIPPED_IN_A_ROW) == 0:
         value, direction = (
@@ -84,20 +94,13 @@ def _sgd(values, gradients, rounded, controls, status, decay, n_decayed, first, 
             direction += momentum * load_float32(velocity + at, inside)
             store_moment(velocity, at, inside, direction, status, first, 0)
         descend(values, rounded, at, inside, value, direction, controls, decay, n_decayed)
-    reset(gradients, at, inside)
-
-
-@triton.jit
-def _one_minus_exp(x):
-    """For x <= 0. Near zero the subtraction would lose most digits, so a series stands in."""
-    series = -x * (1 + x / 2 * (1 + x / 3 * (1 + x / 4 * (1 + x / 5 * (1 + x / 6)))))
-    return tl.where(x > -0.25, series, 1 - tl.exp(x))
+    _reset_accumulated(accumulated, at, inside, KEPT)
 
 
 @triton.jit
 def _adamw(
-    values, gradients, rounded, controls, status, decay, n_decayed, first, means, squares, log1, log2, eps,
-    SIZE: constexpr,
+    values, gradients, accumulated, rounded, controls, status, decay, n_decayed, first, means, squares, log1, log2, eps,
+    SIZE: constexpr, KEPT: constexpr,
 ):  # fmt: skip
     """The betas come as logarithms, from which 1 - beta ** n follows to full precision."""
     at, inside = block(tl.program_id(0), SIZE)
@@ -107,15 +110,15 @@ def _adamw(
             load_float32(gradients + at, inside) * tl.load(status + FACTOR),
         )
         mean, square = load_float32(means + at, inside), load_float32(squares + at, inside)
-        mean += _one_minus_exp(log1) * (gradient - mean)
-        square += _one_minus_exp(log2) * (gradient * gradient - square)
+        mean += one_minus_exp(log1) * (gradient - mean)
+        square += one_minus_exp(log2) * (gradient * gradient - square)
         store_moment(means, at, inside, mean, status, first, 0)
         store_moment(squares, at, inside, square, status, first, 16)
         updates = tl.maximum(tl.load(status + UPDATES), 1.0)
-        gain1, gain2 = 1 / _one_minus_exp(updates * log1), 1 / _one_minus_exp(updates * log2)
+        gain1, gain2 = 1 / one_minus_exp(updates * log1), 1 / one_minus_exp(updates * log2)
         direction = mean * gain1 / (tl.sqrt(square * gain2) + eps)
         descend(values, rounded, at, inside, value, direction, controls, decay, n_decayed)
-    reset(gradients, at, inside)
+    _reset_accumulated(accumulated, at, inside, KEPT)
 
 
 def clip_gradient(backend: TritonBackend, gradients: Array, controls: Array, status: Array, max_norm: float) -> None:
@@ -154,6 +157,8 @@ def adamw(
 def _update(
     backend: TritonBackend, kernel: Any, flat: Flat, controls: Array, status: Array, decay: float, *own: Any
 ) -> None:
-    size = flat.values.size
-    common = flat.values, flat.gradients, flat.rounded, controls, status, float(decay), flat.n_decayed, flat.first
-    backend.launch(kernel, (cdiv(size, BLOCK.value),), *common, *own, SIZE=size, warps=WARPS)
+    size, accumulated = flat.values.size, flat.accumulated
+    buffers = flat.values, flat.gradients, accumulated if accumulated.size else None, flat.rounded
+    common = *buffers, controls, status, float(decay), flat.n_decayed, flat.first
+    grid = (cdiv(size, BLOCK.value),)
+    backend.launch(kernel, grid, *common, *own, SIZE=size, KEPT=size - accumulated.size, warps=WARPS)

@@ -38,7 +38,8 @@ class PortableBackend(Backend):
     rms_norm_backward = norm.rms_norm_backward
 
     rope = rope_kernels.rope
-    norm_heads = rope_kernels.norm_heads
+    norm_rope = rope_kernels.norm_rope
+    norm_rope_backward = rope_kernels.norm_rope_backward
     store_kv = rope_kernels.store_kv
 
     attention = attention_kernels.attention

@@ -1,7 +1,7 @@
 """What happens to queries, keys and values between their projection and attention."""
 
 from ..base import Backend
-from ..operands import Array, Heads
+from ..operands import Array, Heads, QkNorm
 
 
 def rope(backend: Backend, qkv: Array, positions: Array, table: Array, heads: Heads, inverse: bool = False) -> None:
@@ -13,10 +13,56 @@ def rope(backend: Backend, qkv: Array, positions: Array, table: Array, heads: He
     qkv[:, :rotated] = backend.xp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=2).reshape(len(qkv), -1)
 
 
-def norm_heads(backend: Backend, qkv: Array, q_gain: Array, k_gain: Array, eps: float, heads: Heads) -> None:
-    for columns, gain in ((slice(heads.q_width), q_gain), (slice(heads.q_width, -heads.kv_width), k_gain)):
-        by_head = backend.xp.ascontiguousarray(qkv[:, columns]).reshape(-1, heads.head_dim)
-        qkv[:, columns] = backend.rms_norm(by_head, None, gain, eps)[1].reshape(len(qkv), -1)
+def _query_and_key_columns(heads: Heads) -> tuple[slice, slice]:
+    return slice(0, heads.q_width), slice(heads.q_width, heads.q_width + heads.kv_width)
+
+
+def _one_head_a_row(backend: Backend, x: Array, heads: Heads) -> Array:
+    return backend.xp.ascontiguousarray(x).reshape(-1, heads.head_dim)
+
+
+def norm_rope(
+    backend: Backend,
+    qkv: Array,
+    bias: Array | None,
+    norm: QkNorm | None,
+    positions: Array,
+    table: Array,
+    heads: Heads,
+    keep: bool,
+) -> Array | None:
+    if bias is not None:
+        qkv[...] = backend.widen(qkv) + bias
+    kept = qkv[:, : heads.q_width + heads.kv_width].copy() if norm and keep else None
+    if norm:
+        for columns, gain in zip(_query_and_key_columns(heads), (norm.q_gain, norm.k_gain), strict=True):
+            x = _one_head_a_row(backend, qkv[:, columns], heads)
+            qkv[:, columns] = backend.rms_norm(x, None, gain, norm.eps)[1].reshape(len(qkv), -1)
+    backend.rope(qkv, positions, table, heads)
+    return kept
+
+
+def norm_rope_backward(
+    backend: Backend,
+    dqkv: Array,
+    kept: Array | None,
+    norm: QkNorm | None,
+    positions: Array,
+    table: Array,
+    heads: Heads,
+    dbias: Array | None,
+    dq_gain: Array | None,
+    dk_gain: Array | None,
+) -> None:
+    backend.rope(dqkv, positions, table, heads, inverse=True)
+    if norm and kept is not None:
+        parts = zip(_query_and_key_columns(heads), (norm.q_gain, norm.k_gain), (dq_gain, dk_gain), strict=True)
+        for columns, gain, dgain in parts:
+            x, dy = (_one_head_a_row(backend, array[:, columns], heads) for array in (kept, dqkv))
+            scale = backend.rms_norm(x, None, gain, norm.eps)[2]
+            dqkv[:, columns] = backend.rms_norm_backward(dy, None, x, scale, gain, dgain).reshape(len(dqkv), -1)
+    if dbias is not None:
+        dbias += backend.widen(dqkv).sum(axis=0)
 
 
 def store_kv(backend: Backend, qkv: Array, positions: Array, cache: Array, heads: Heads) -> None:

@@ -1,4 +1,4 @@
-"""Where each trainable parameter lies in the flat buffers, and which process updates it. Only shapes are needed."""
+"""All trainable parameters end to end: where each one lies, which process updates it, and the buffers themselves."""
 
 import math
 from collections import defaultdict
@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..nn import Parameter
+from ..backends.operands import Array, Flat, Weight, accumulation_dtype
+from ..nn import Model, Parameter
 
 ALIGNMENT = 64
 """Each parameter starts at a multiple of this many elements, which suits every vector unit and cuBLAS."""
@@ -89,3 +90,43 @@ def _share_out(matrices: list[Matrix], stop: int, n_processes: int) -> list[Span
         shares[owner].append(matrix)
     cuts = pairwise([*(share[0].start for share in shares.values()), stop])
     return [Span(owner, *cut, tuple(share)) for (owner, share), cut in zip(shares.items(), cuts, strict=True)]
+
+
+class FlatStorage:
+    """Moves a model's trainable parameters into the buffers."""
+
+    def __init__(self, model: Model, layout: Layout) -> None:
+        self.model, self._starts = model, layout.starts
+        if not layout.size:
+            raise ValueError("The model has no trainable parameter.")
+        values, gradients = (model.backend.zeros((layout.size,), accumulation_dtype(model.dtype)) for _ in range(2))
+        rounded, overwritten = model.backend.rounded(values, model.dtype), model.backend.overwrites_gradients
+        self.flat = Flat(values, gradients, rounded, layout.n_decayed, overwritten=overwritten)
+        self.gradients = {parameter: self._view(gradients, parameter) for parameter in self._starts}
+        self.stale = [parameter for parameter in self._starts if overwritten and parameter.is_matrix]
+        """The parameters whose gradients an update leaves as they are."""
+        self._token = object()
+        self.attach()
+
+    def _view(self, buffer: Array, parameter: Parameter) -> Array:
+        start = self._starts[parameter]
+        return buffer[start : start + parameter.size].reshape(parameter.shape)
+
+    def attach(self) -> bool:
+        """Make the parameters views of these buffers, and say if they lay elsewhere, as with another trainer."""
+        if self.model.storage is self._token:
+            return False
+        flat = self.flat
+        for parameter in self._starts:
+            value = self._view(flat.values, parameter)
+            value[...] = parameter.value
+            narrow = flat.rounded is not None and parameter.is_matrix
+            parameter.weight = Weight(value, self._view(flat.rounded, parameter) if narrow else None)
+        if flat.rounded is not None:
+            flat.rounded[...] = flat.values
+        self.model.storage = self._token
+        return True
+
+    def mark_updated(self) -> None:
+        for parameter in self._starts:
+            parameter.weight.layouts.clear()
