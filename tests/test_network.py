@@ -4,6 +4,8 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 
 import rustingbrain as rb
@@ -258,3 +260,25 @@ def test_bad_data_is_named_and_changes_nothing(x, y, options, message):
 def test_impossible_networks_are_refused(sizes, options, message):
     with pytest.raises(ValueError, match=message):
         rb.Network(sizes, **options)
+
+
+@pytest.mark.parametrize("names", [list("abcde"), range(5)])
+def test_columns_are_matched_by_name(names, tmp_path):
+    x = pd.DataFrame(blobs()[0], columns=names)
+    y = pd.DataFrame({"sum": x.sum(axis=1), "max": x.max(axis=1)})
+    other_x, other_y = x.iloc[:, [1, 2, 3, 4, 0]], y.iloc[:, ::-1]
+    net = fitted((5, 8, 2), (x, y), {"output": "linear"}, validation=(other_x, other_y))
+    expected, scores = net.predict(x.to_numpy()), net.evaluate(x.to_numpy(), y.to_numpy())
+    assert net.history.val_losses[-1] == pytest.approx(scores["loss"])
+    net.save(tmp_path)
+    for same in (net, rb.load(tmp_path, "cpu"), pickle.loads(pickle.dumps(net))):
+        for table in (other_x, pa.table(other_x.rename(columns=str)), pd.DataFrame(x.to_numpy())):
+            np.testing.assert_array_equal(same.predict(table), expected)
+        np.testing.assert_allclose(same.predict(other_x.iloc[3]), expected[3:4], atol=1e-5)
+        assert same.evaluate(other_x, other_y) == scores
+    with pytest.raises(ValueError, match=f"lacks .'{names[4]}'"):
+        net.predict(x.rename(columns={names[4]: "new"}))
+    twin = copy.deepcopy(net)
+    net.fit(x, y, 1, progress=False)
+    twin.fit(other_x, other_y, 1, progress=False)
+    np.testing.assert_array_equal(flat(net), flat(twin))

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -60,8 +61,10 @@ def _model(source: hub.Source, block: BlockType, quantize: str | None, options: 
         raise ValueError(f"quantize is for language models, and {path} holds a Network.")
     with folder.blaming_config(path):
         arguments, curves = network.read(section)
+        names = network.read_names(section)
     with folder.open_weights(path) as read:
-        model = Network(**arguments, **options, weights=read)
+        model = Network(**arguments, **options, weights=partial(network.finite_weights, read))
+    model.input_names, model.target_names = names
     model.history = EpochHistory(**curves) if curves else None
     return model
 

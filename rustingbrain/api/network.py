@@ -11,7 +11,7 @@ from ..checks import whole_number
 from ..data.split import split
 from ..data.text import StrPath
 from ..formats import network as network_format
-from ..models.arrays import finite_numbers
+from ..models.arrays import column_names, finite_numbers
 from ..models.network import DenseStack
 from ..progress import progress_bar, say
 from ..training import epoch_loop, metrics
@@ -39,6 +39,7 @@ class Network(DenseStack):
         """Copies and pickles hold weights and settings, and open the backend anew."""
         options = dict(self.asked, precision=self.precision, seed=self.seed)
         state = dict(history=self.history, _steps_fitted=self._steps_fitted)
+        state |= dict(input_names=self.input_names, target_names=self.target_names)
         return _rebuilt, (type(self), self.config.arguments() | options, self.state_dict()), state
 
     def __repr__(self) -> str:
@@ -118,7 +119,9 @@ class Network(DenseStack):
     def _rows(
         self, x: Any, y: Any, validation: Any, class_weight: ClassWeight, sample_weight: Any
     ) -> tuple[Rows, Rows | None]:
+        input_names, target_names = self.input_names or column_names(x), self.target_names or column_names(y)
         x, y = self.check_batch(x, y)
+        self.input_names, self.target_names = input_names, target_names
         classes, weights = self.classes_of(y), checked_weights(sample_weight, len(x))
         if classes is not None and len(y) > 1 and (classes == classes[0]).all() and (y == y[0]).all():
             raise ValueError(f"y has a single class ({classes[0]}); there is nothing to tell apart.")

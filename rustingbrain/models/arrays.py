@@ -25,6 +25,34 @@ def finite_numbers(name: str, values: Any, dtype: DType) -> np.ndarray:
     return values
 
 
+def column_names(table: Any) -> list[str] | None:
+    """Of a pandas or Polars DataFrame, or an Arrow table."""
+    names = getattr(table, "column_names" if hasattr(table, "num_columns") else "columns", None)
+    return None if names is None else [str(name) for name in names]
+
+
+def in_fitted_order(name: str, values: Any, fitted: list[str] | None) -> Any:
+    """`values` with its columns matched by name to those that the network was fitted on, if both have names."""
+    if fitted is None or type(values) is np.ndarray:
+        return values
+    given = column_names(values)
+    if given is None and name == "x" and len(fitted) > 1 and hasattr(values, "iloc"):  # one row, as a pandas Series
+        given = [str(label) for label in values.index]
+    if given is None or given == fitted or len(given) == len(fitted) == 1:
+        return values
+    places = {column: i for i, column in enumerate(given)}
+    if len(places) == len(given) and sorted(given) == sorted(fitted):
+        return np.asarray(values)[..., [places[column] for column in fitted]]
+    if given == [str(i) for i in range(len(given))]:  # pandas numbers the columns of a plain array
+        return values
+    missing, unknown = [column for column in fitted if column not in places], sorted(set(given) - set(fitted))
+    problem = f"lacks {missing[:5]}" if missing else f"also has {unknown[:5]}" if unknown else "repeats a name"
+    raise ValueError(
+        f"{name} must have the columns that the network was fitted on, but it {problem}. "
+        f"To take its columns by position, pass numpy.asarray({name})."
+    )
+
+
 def check_inputs(x: Any, n_inputs: int, dtype: DType, least_rows: int = 1) -> np.ndarray:
     """[rows, n_inputs]. A flat array is a column if there is one input, and else a row."""
     x = finite_numbers("x", x, dtype)

@@ -15,7 +15,7 @@ from ..backends.operands import ACTIVATIONS, LOSSES, Array, accumulation_dtype
 from ..checks import number, one_of, whole_number
 from ..nn import Pass, Tensor, ops
 from ..nn.module import WeightSource
-from .arrays import check_inputs, check_targets
+from .arrays import check_inputs, check_targets, in_fitted_order
 from .config import MAX_LAYERS, MAX_SIZE
 
 TINY_PARAMETERS = 30_000
@@ -99,6 +99,11 @@ def _initial_std(n_in: int, n_out: int, activation: str) -> float:
 
 
 class DenseStack(nn.Model):
+    input_names: list[str] | None = None
+    """The columns of x, if it was fitted on a DataFrame. Later DataFrames are matched to them by name."""
+    target_names: list[str] | None = None
+    """Likewise for y."""
+
     def __init__(
         self,
         sizes: Sequence[int],
@@ -122,7 +127,8 @@ class DenseStack(nn.Model):
         self._wide = accumulation_dtype(self.dtype)
 
     def check_batch(self, inputs: Any, targets: Any) -> tuple[np.ndarray, np.ndarray]:
-        inputs = check_inputs(inputs, self.config.sizes[0], self._wide)
+        targets = in_fitted_order("y", targets, self.target_names)
+        inputs = check_inputs(in_fitted_order("x", inputs, self.input_names), self.config.sizes[0], self._wide)
         config = self.config
         return inputs, check_targets(
             targets, (len(inputs), config.sizes[-1]), config.gives_classes, config.loss, self._wide
@@ -146,6 +152,7 @@ class DenseStack(nn.Model):
 
     def predict(self, x: Any) -> np.ndarray:
         """The output layer's values, NumPy [rows, outputs]."""
+        x = in_fitted_order("x", x, self.input_names)
         x, backend = check_inputs(x, self.config.sizes[0], self._wide, 0), self.backend
         if not 0 < len(x) <= PREDICT_ROWS:
             parts = [self.predict(x[start : start + PREDICT_ROWS]) for start in range(0, len(x), PREDICT_ROWS)]
