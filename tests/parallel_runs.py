@@ -107,6 +107,7 @@ def on_simulated_cards(world):
         collectives.import_nccl = lambda gpu=gpu: nccl.Nccl(gpu, MPI.COMM_WORLD)
         assert world.placement("auto") == (f"cuda:{world.local_rank}", None)
         backend = rb.get_backend(f"{name}:{INDEX}")
+        backend.verify = False
         make, tolerance = lambda: rb.TransformerLm(config, backend, precision), 1e-5 if name == "cupy" else 1e-2  # noqa: B023
         compare(world, make, optimizer, [uneven(step, size=3) for step in range(3)], tolerance)
         assert gpu.counts["replay"] >= 4

@@ -7,7 +7,7 @@ wide arrays that it is handed; None there means frozen. No kernel changes an arg
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -146,6 +146,16 @@ class Backend(ABC):
     def transient(self, work: Callable[[], object]) -> None:
         """Run a forward pass that is to leave no derived copy of the weights behind."""
         work()
+
+    def rehearse(self, kind: str, work: Callable[[], object], look_alikes: Sequence[Callable[[], object]] = ()) -> None:  # noqa: B027
+        """With `verify`, compile and verify the kernels of a small, throwaway job, unless its `kind` has passed before.
+
+        The kernels of `look_alikes` are only compiled. Each job builds its own arrays, and may run more than once.
+        """
+
+    def gives_way(self, kernel: str) -> bool:
+        """Whether the tuned kernel of this name has failed `verify`, so that its portable twin runs instead."""
+        return False
 
     # Copies and sums. They are kernels so that a tuned GPU step needs none of CuPy's own, which are slow to compile.
 

@@ -1,6 +1,6 @@
 """Keeps the tuned kernels' shortcuts from bypassing a kernel that was replaced.
 
-A kernel is replaced by a user's subclass, or on one instance when it gives way to its portable twin. Either way the
+A kernel is replaced by a user's subclass, or by its portable twin when it fails verification. Either way the
 replacement is called with the arguments that `Backend` documents, and no others.
 """
 
@@ -10,9 +10,16 @@ from typing import Any, TypeVar
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
 
-def runs(backend: object, *functions: Callable[..., Any]) -> bool:
-    """Whether the backend's kernels of these names are these very functions. A fused kernel asks before it inlines."""
-    return all(getattr(getattr(backend, function.__name__), "__func__", None) is function for function in functions)
+def runs(owner: Any, *functions: Callable[..., Any]) -> bool:
+    """Whether the owner's methods of these names are these very functions. A fused kernel asks before it inlines."""
+    for function in functions:
+        method = getattr(getattr(owner, function.__name__), "__func__", None)
+        if method is function:
+            continue
+        # A guard stands for the tuned kernel inside it, but not in a decorator that has copied its attributes.
+        if getattr(method, "guards", None) != (method, function) or owner.gives_way(function.__name__):
+            return False
+    return True
 
 
 def can_overwrite(kernel: Kernel) -> Kernel:

@@ -32,8 +32,13 @@ class Outcome:
 
 def results(case: Case, backend: Backend, precision: str) -> dict[str, np.ndarray]:
     with backend.active():
-        rig = Rig(backend, choose_dtype(backend, precision))
-        rig.finish(case.run(rig))
+        verify = backend.verify
+        backend.verify = False  # or a wrong kernel would pass, as its portable twin
+        try:
+            rig = Rig(backend, choose_dtype(backend, precision))
+            rig.finish(case.run(rig))
+        finally:
+            backend.verify = verify
     return rig.results
 
 

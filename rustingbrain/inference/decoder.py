@@ -1,5 +1,6 @@
 """A batch of sequences in a key/value cache: one pass prefills it, and each step adds a token to all."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -7,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from ..backends.operands import BANNED, SEEN, Array, Sampling, accumulation_dtype
+from ..models import miniature
 from ..models.transformer import Transformer
 from ..nn import Pass, Positions, ops
 from ..nn.attention import KvCache
@@ -115,9 +117,23 @@ class UncachedDecoder:
 def start_decoding(
     model: Transformer, prompts: Sequence[Sequence[int]], capacity: int, sampling: Sampling, allowed: np.ndarray
 ) -> Decoder | UncachedDecoder:
+    cuts = sampling.top_k is not None, sampling.top_p < 1, sampling.min_p > 0, sampling.sharpness == math.inf
+    miniature.rehearse(model, f"decoding {cuts}", partial(_rehearse, sampling))
     if only_kernels(model) or cache_is_exact(model, capacity):
         return Decoder(model, prompts, capacity, sampling, allowed)
     return UncachedDecoder(model, prompts, sampling, allowed)
+
+
+def _rehearse(sampling: Sampling, small: Transformer) -> None:
+    """A prefill and a step, once in a short cache and once in one that is long enough to be split."""
+    config = small.config
+    prompts = np.random.default_rng(0).integers(config.vocab_size, size=(2, min(40, config.max_seq_len))).tolist()
+    # With few ids to draw from, rounding is unlikely to move a share into the next token.
+    allowed = np.arange(0, config.vocab_size, config.vocab_size // 100 + 1)
+    last = len(prompts[0]) - 1
+    for capacity in sorted({max(last + 1, 2), min(512, max(config.max_seq_len, 2))}):
+        decoder = Decoder(small, prompts, capacity, sampling, allowed)
+        decoder.step([prompt[-1] for prompt in prompts], [last, last // 2], [0.3, 0.8])
 
 
 def _first_marks(model: Transformer, prompts: Sequence[Sequence[int]], allowed: np.ndarray) -> Array:

@@ -1,6 +1,7 @@
 """The training step, written once for every model and backend."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
@@ -9,6 +10,8 @@ import numpy as np
 from ..backends import Backend
 from ..backends.operands import Array, DType, Status, accumulation_dtype
 from ..checks import number, whole_number
+from ..models import miniature
+from ..models.transformer import Transformer
 from ..nn import Model, Pass
 from .distributed import World
 from .evaluation import total_loss
@@ -67,6 +70,7 @@ class Trainer:
         self.clip_norm = None if clip_norm is None else number("clip_norm", clip_norm)
         self.micro_batch_size = None if micro_batch_size is None else whole_number("micro_batch_size", micro_batch_size)
         self.recompute = whole_number("recompute", recompute, least=0)
+        self._moments = moments
         self._wide = accumulation_dtype(model.dtype)
         layout = Layout(model.parameters().values(), isinstance(self.optimizer, Muon), self.world.size)
         _check_alike(
@@ -103,9 +107,23 @@ class Trainer:
         inputs, targets = self.model.check_batch(inputs, targets)
         n_losses, n_targets = self.model.count(targets)
         backend = self.model.backend
+        if backend.verify and self._prepared is None:
+            self._rehearse(packed=inputs.shape != targets.shape)
         with backend.active():
             losses = self.advance(self.model.loss, (inputs, targets), n_losses, n_targets)
             return Loss(backend, backend.sum(losses), n_targets)
+
+    def _rehearse(self, packed: bool) -> None:
+        """Have the backend compile and verify a language model's kernels, by a step of two micro-batches."""
+        # An optimiser of the user's own may have state, and a rate near zero would hide a wrong update.
+        ours = type(self.optimizer).__module__ == AdamW.__module__
+        optimizer = replace(self.optimizer, lr=0.01) if ours else AdamW()  # type: ignore[type-var]
+
+        def step(small: Transformer) -> None:
+            trainer = Trainer(small, optimizer, self.clip_norm, micro_batch_size=2, moments=self._moments)
+            trainer.step(*miniature.batch(small.config, 3, packed))
+
+        miniature.rehearse(self.model, f"training {optimizer} {self._moments} packed={packed}", step)
 
     def advance(self, loss: LossFunction, batch: tuple[np.ndarray, ...], n_losses: int, n_targets: int) -> Array:
         """One update by loss(run, *batch, losses), for a checked batch and an active backend.

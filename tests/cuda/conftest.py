@@ -18,14 +18,18 @@ def _libraries_and_a_cache_of_our_own(monkeypatch, tmp_path_factory):
 
 @pytest.fixture
 def simulate(monkeypatch):
-    """Opens a backend on a new simulated card, which is then `backend.gpu`."""
+    """Opens a backend on a new simulated card, which is then `backend.gpu`.
+
+    Verification is off unless asked for, since a wrong kernel would pass as its portable twin.
+    """
     from .simulated.libraries import install
 
-    def open_simulated(name="cuda", card=CARDS[90], sparse=False, cudnn=lambda gpu: None):
+    def open_simulated(name="cuda", card=CARDS[90], sparse=False, cudnn=lambda gpu: None, verify=False):
         gpu = Gpu(card, sparse)
         install(monkeypatch, gpu, cudnn(gpu))
         backend = get_backend(f"{name}:{INDEX}")
         backend.gpu = gpu
+        backend.verify &= verify
         return backend
 
     monkeypatch.setattr("rustingbrain.backends.cuda.tuner.REPEATS", 1)
@@ -43,6 +47,7 @@ def real_card():
             pytest.skip(error.reason)
         if backend.device.card.capability < 80 and precision == "bfloat16":
             pytest.skip("this card has no bfloat16")
+        backend.verify = False
         return backend
 
     return open_real

@@ -93,6 +93,7 @@ def launched(workload, capability, dtype, chooser):
         patch.setattr(programs, "launch", note)
         backend = tuned.CudaBackend(device.Device(INDEX))
         backend.tuner = chooser
+        backend.verify = False
         with backend.active():
             workload(backend, dtype)
     assert found

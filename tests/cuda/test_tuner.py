@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from rustingbrain.backends.cuda import tuner
+from rustingbrain.backends.cuda.device import KernelError
 from rustingbrain.backends.operands import FLOAT32
 
 from .simulated.gpu import CARDS
@@ -50,7 +51,7 @@ def test_the_fastest_wins_and_is_remembered_for_this_card_and_size(simulate, cap
 def test_a_candidate_that_disagrees_is_reported_and_never_used(simulate, factor):
     with pytest.warns(UserWarning, match=r"Not using \[wrong\] .* differs from the portable kernel"):
         assert contest(simulate(), wrong=(factor, 0), right=(2, 5))[0] == "right"
-    with pytest.warns(UserWarning), pytest.raises(RuntimeError, match=r'works on this card. backend="cupy"'):
+    with pytest.raises(KernelError, match="differs from the portable kernel"):
         contest(simulate(), wrong=(factor, 0))
 
 

@@ -31,6 +31,7 @@ def counted(config, batch, seq_len):
     with pytest.MonkeyPatch.context() as patch:
         install(patch, gpu)
         backend = rb.get_backend(f"cuda:{INDEX}")
+        backend.verify = False
         backend.tuner = Nth(0)
         trainer = rb.Trainer(rb.TransformerLm(config, backend, weights=lambda _, shape: np.zeros(shape, np.float32)))
         for _ in range(2):

@@ -2,6 +2,8 @@
 
 import functools
 import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from .. import cgroups
 from ..operands import BFLOAT16, FLOAT32
 
 POINTERS = {
@@ -23,6 +26,7 @@ ALIGNED = ":16"
 SCRATCH = [None, None]
 """Every entry ends with two pointers to scratch memory, which none of our kernels uses."""
 WARP = 32
+MAX_THREADS = 16
 
 
 class Variant(NamedTuple):
@@ -81,3 +85,18 @@ def compile_variant(variant: Variant, capability: int) -> Any:
     compiled = triton.compile(source, GPUTarget("cuda", capability, WARP), options)
     assert not (compiled.metadata.global_scratch_size or compiled.metadata.profile_scratch_size)
     return compiled
+
+
+def compile_in_parallel(variants: Iterable[Variant], capability: int) -> None:
+    """Fills the cache of `compile_variant`. A variant that fails is left out, and fails again when it is launched.
+
+    Threads suffice: Triton's passes and LLVM release the GIL, and the assembler is a process.
+    """
+    cores = min([MAX_THREADS, len(os.sched_getaffinity(0)), *cgroups.cpu_limits()])
+    # Pipelined matmuls take longest, so they start first.
+    slowest_first = sorted(variants, key=lambda variant: -variant.stages)
+    pool = ThreadPoolExecutor(max(int(cores), 1))
+    try:
+        wait([pool.submit(compile_variant, variant, capability) for variant in slowest_first])
+    finally:
+        pool.shutdown(cancel_futures=True)  # Ctrl-C does not wait for the whole queue

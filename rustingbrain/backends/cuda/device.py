@@ -56,6 +56,10 @@ class KernelError(RuntimeError):
     """A kernel does not compile or load, or none of its configs works on this card."""
 
 
+class WrongResultError(KernelError):
+    """A kernel runs, and disagrees with the portable one."""
+
+
 def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
 

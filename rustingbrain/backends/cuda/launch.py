@@ -5,6 +5,7 @@ counts of rows are not, so that a new batch compiles nothing. Arithmetic is floa
 """
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import triton
@@ -13,8 +14,8 @@ import triton.language as tl
 from . import compiler
 from .backend import CupyBackend
 from .cudnn_attention import CudnnAttention
-from .device import Device
-from .tuner import Tuner
+from .device import Device, KernelError, first_line
+from .tuner import EveryCandidate, Tuner
 
 TILE_ELEMENTS = 2048
 """Of a kernel that memory bounds: 16 elements a thread in 4 warps, enough loads in flight to hide their latency."""
@@ -82,20 +83,50 @@ class TritonBackend(CupyBackend):
             self.versions["cuDNN"] = self.cudnn.version
         self.tuner = Tuner(self)
         self._loaded: dict[compiler.Variant, Callable[[tuple, list], None]] = {}
+        self._to_compile: list[compiler.Variant] | None = None
 
     def launch(
         self, kernel: Any, grid: tuple[int, ...], *arguments: Any, warps: int = 4, stages: int = 1, **constants: Any
     ) -> None:
         types, values = compiler.marshal(arguments)
         variant = compiler.Variant(kernel, types, tuple(constants.items()), warps, stages)
-        if (run := self._loaded.get(variant)) is None:
-            self.device.refuse_in_capture()
+        if self._to_compile is not None:
+            self._to_compile.append(variant)
+            return
+        run = self._loaded.get(variant) or self._load(variant)
+        if all(grid):  # CuPy would turn a zero into a one
+            run(grid, values)
+            self.device.n_launches += 1
+
+    def _load(self, variant: compiler.Variant) -> Callable[[tuple, list], None]:
+        self.device.refuse_in_capture()
+        try:
             built = compiler.compile_variant(variant, self.device.card.capability)
             threads = built.metadata.num_warps * compiler.WARP
             run = self.device.load(built.asm["cubin"], built.metadata.name, threads, built.metadata.shared)
-            self._loaded[variant] = run
-        if all(grid):  # CuPy would turn a zero into a one
-            run(grid, values)
+        except Exception as error:  # Triton, its assembler and the driver each raise types of their own
+            raise KernelError(f"{variant.kernel.__name__} does not compile or load ({first_line(error)})") from error
+        self._loaded[variant] = run
+        return run
+
+    def compile_for(self, works: Iterable[Callable[[], object]]) -> None:
+        """Compile, in parallel, all that `works` could launch.
+
+        They run with their Triton kernels left out, so they must work on arrays of their own, which end up as junk.
+        """
+        variants: list[compiler.Variant] = []
+        tuner, cudnn = self.tuner, self.cudnn
+        self._to_compile = variants
+        self.tuner = EveryCandidate()  # type: ignore[assignment]
+        self.cudnn = None  # it might take junk for offsets
+        try:
+            for work in works:
+                with suppress(Exception):  # junk may upset the host's code; the rest then compiles at its launch
+                    work()
+        finally:
+            self._to_compile = None
+            self.tuner, self.cudnn = tuner, cudnn
+        compiler.compile_in_parallel(dict.fromkeys(variants), self.device.card.capability)
 
     def launch_tiles(self, kernel: Any, shape: tuple[int, int], *arguments: Any, **options: Any) -> None:
         """Cover [rows, width] with one program a tile. The kernel takes the number of rows after `arguments`."""

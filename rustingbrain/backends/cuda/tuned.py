@@ -1,5 +1,7 @@
 """The backend "cuda"."""
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
 
 from . import activations, copies, elementwise, experts, loss, norm, routing, sampling, update
@@ -12,14 +14,17 @@ from . import rope as rope_kernels
 from .device import Device
 from .footprint import CudaFootprint
 from .launch import TritonBackend
+from .verifier import Verifier, guard_kernels
 
 
+@guard_kernels
 class CudaBackend(TritonBackend):
     """cuBLAS for dense products, and Triton for all the rest."""
 
     name = "cuda"
     precisions = ("float32", "bfloat16")
     best_precision = "bfloat16"
+    verify = True
     overwrites_gradients = True
     _row_multiple = 8
     """Rows are the inner axis of the head's gradient, which cuBLAS wants aligned as well."""
@@ -85,13 +90,31 @@ class CudaBackend(TritonBackend):
     def __init__(self, device: Device) -> None:
         super().__init__(device)
         self.footprint = CudaFootprint(device)
+        self.verifier = Verifier(device, self.versions)
         self.kernel_path = "cuBLAS and Triton kernels"
         # Each chunk of logits costs a pass over the head's gradient, so chunks are as large as the card can spare.
         self.logits_bytes = min(1 << 30, device.card.memory_bytes // 32)
 
     def try_a_kernel(self) -> None:
-        """Raises unless Triton, its assembler and the driver work together."""
+        """Raises unless Triton, its assembler and the driver work together. Values are the verifier's business."""
         with self.active():
             one = self.asarray([[1.0]], np.float32)
-            if self.to_numpy(self.add(one, one)) != 2:
-                raise ArithmeticError("a test kernel gave a wrong result")
+            self.to_numpy(elementwise.add(self, one, one))
+
+    def gives_way(self, kernel: str) -> bool:
+        return self.verify and kernel in self.verifier.rejected
+
+    def rehearse(self, kind: str, work: Callable[[], object], look_alikes: Sequence[Callable[[], object]] = ()) -> None:
+        with self.active():
+            if not self.verify or not self.verifier.needs_rehearsal(kind):
+                return
+            graphs, peak_bytes = self.graphs, self.device.peak_bytes
+            try:
+                self.graphs = self.verify = False
+                self.compile_for([work, *look_alikes])
+                self.verify = True
+                self.verifier.rehearse(kind, work)
+            finally:
+                self.graphs, self.verify = graphs, True
+                self.device.release_idle()
+                self.device.peak_bytes = peak_bytes

@@ -1,9 +1,6 @@
 """Lets the card choose among a kernel's candidates: verify each, time those that agree, and remember the fastest."""
 
-import hashlib
-import json
 import math
-import os
 import sys
 import time
 import warnings
@@ -17,7 +14,8 @@ import numpy as np
 
 from ..operands import BFLOAT16, DType
 from .backend import CupyBackend
-from .device import first_line
+from .cache import cache_path, read_entries, store_entry
+from .device import KernelError, WrongResultError, first_line
 
 BUDGET_SECONDS = 40.0
 """After this much tuning, compilation included, a kernel takes the best candidate so far, or the first that agrees."""
@@ -45,6 +43,20 @@ def random_array(dtype: DType, *shape: int) -> np.ndarray:
     return np.random.default_rng(shape).standard_normal(shape, np.float32).astype(dtype)
 
 
+class EveryCandidate:
+    """Stands in for the tuner in a pass that only finds out what there is to compile."""
+
+    def choose(self, kernel: str, rows: int, candidates: Mapping[str, Candidate], *_: object) -> Candidate:
+        def call_all(*arguments: Any) -> Any:
+            results = []
+            for candidate in candidates.values():
+                with suppress(UnsupportedError):
+                    results.append(candidate(*arguments))
+            return results[0]
+
+        return call_all
+
+
 class Tuner:
     def __init__(self, backend: CupyBackend) -> None:
         # Not the backend itself: that would be a cycle, and delay the return of its memory.
@@ -52,17 +64,12 @@ class Tuner:
 
     @cached_property
     def path(self) -> Path:
-        """One file for each card, set of library versions and text of the kernels."""
-        key = hashlib.sha256(repr((self._device.card, self._versions)).encode())
-        for source in sorted(Path(__file__).parent.glob("*.py")):
-            key.update(source.read_bytes())
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-        return cache / "rustingbrain" / f"tuning-{key.hexdigest()[:16]}.json"
+        return cache_path("tuning", self._device.card, self._versions)
 
     @cached_property
     def choices(self) -> dict[str, str]:
         """The name of the winning candidate, by kernel and shape class."""
-        return self._stored()
+        return read_entries(self.path)
 
     def choose(
         self,
@@ -92,6 +99,8 @@ class Tuner:
         started, cut_short = time.monotonic() - self._spent, False
         small, arguments = sample(), timed() if timed else None
         seconds: dict[str, float] = {}
+        failures: dict[str, KernelError] = {}
+        n_launches = self._device.n_launches
         for name, candidate in candidates.items():
             if seconds and (not timed or (cut_short := self._spent > BUDGET_SECONDS)):
                 break
@@ -103,13 +112,17 @@ class Tuner:
             except Exception as error:  # a compiler's or a library's failure must cost one candidate, not the run
                 if isinstance(error, MemoryError) and not seconds:
                     raise
-                warnings.warn(f"Not using [{name}] for {key}: {first_line(error)}.", stacklevel=2)
+                kind = WrongResultError if isinstance(error, WrongResultError) else KernelError
+                failures[name] = kind(first_line(error))
             self._spent = time.monotonic() - started
+        self._device.n_launches = n_launches  # a trial changes none of the caller's operands
         if not seconds:
-            raise RuntimeError(f'No kernel for {key} works on this card. backend="cupy" needs none of them.')
+            raise next(iter(failures.values()), KernelError(f"no config for {key} suits this card"))
+        for name, reason in failures.items():
+            warnings.warn(f"Not using [{name}] for {key}: {reason}.", stacklevel=2)
         self.choices[key] = min(seconds, key=seconds.__getitem__)
         if not cut_short:  # or else the next run finishes the contest
-            self._store(key)
+            store_entry(self.path, key, self.choices[key])
 
     def _verify(self, candidate: Candidate, sample: Sample) -> None:
         found = candidate(*(self._device.copy_in(x) if isinstance(x, np.ndarray) else x for x in sample.arguments))
@@ -118,7 +131,7 @@ class Tuner:
             wanted = wanted.astype(np.float64)
             error = np.linalg.norm(array.get().astype(np.float64) - wanted) / np.linalg.norm(wanted)
             if not error <= TOLERANCES["bfloat16" if narrow else "float32"]:
-                raise ArithmeticError(f"it differs from the portable kernel by {error:.1e}")
+                raise WrongResultError(f"it differs from the portable kernel by {error:.1e}")
 
     def _time(self, candidate: Candidate, arguments: tuple[Any, ...]) -> float:
         """As a graph, because that is how it will run, and because Python launches slower than small kernels finish."""
@@ -132,15 +145,3 @@ class Tuner:
         for _ in range(REPEATS):
             best = min(best, self._device.seconds(graph.launch))
         return best
-
-    def _stored(self) -> dict[str, str]:
-        with suppress(OSError, ValueError, AttributeError):  # a missing or damaged file only means tuning again
-            return {key: str(name) for key, name in json.loads(self.path.read_text()).items()}
-        return {}
-
-    def _store(self, key: str) -> None:
-        aside = self.path.with_suffix(f".{os.getpid()}")
-        with suppress(OSError):
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            aside.write_text(json.dumps(self._stored() | {key: self.choices[key]}, indent=1))
-            aside.replace(self.path)
