@@ -28,8 +28,8 @@ class Event(NamedTuple):
     kind: str
     """Work is a kernel, copy, gemm, collective or graph, with "captured " before it if it went into a graph.
 
-    The others are capture, wait, and three kinds of trouble: a breach of a rule, a risk that only the relaxed mode
-    of capture allows, and a gap, which is a call that the mock lacks.
+    The others are capture, wait, destroy, and three kinds of trouble: a breach of a rule, a risk that only the
+    relaxed mode of capture allows, and a gap, which is a call that the mock lacks.
     """
     name: str
     where: str
@@ -37,6 +37,7 @@ class Event(NamedTuple):
 
 
 events: list[Event] = []
+triton_kernels: set[str] = set()
 _mock = None
 
 
@@ -69,6 +70,23 @@ def load(folder):
     _redirect_bindings("cuda.bindings.cyruntime")
     _redirect_bindings("cuda.bindings.cydriver")
     _report_arrays()
+
+
+def trouble():
+    return {event for event in events if event.kind in ("breach", "risk", "gap")}
+
+
+def forget_work():
+    events[:] = trouble()
+
+
+def cupy_kernels():
+    """The launches of CuPy's own kernels, in a graph or not."""
+    return {event for event in events if event.kind.endswith("kernel") and event.name not in triton_kernels}
+
+
+def count(kind):
+    return sum(event.kind == kind for event in events)
 
 
 def cards_with_a_context():

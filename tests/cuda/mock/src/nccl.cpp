@@ -55,6 +55,7 @@ int ncclCommInitRankConfig(Communicator **all, int size, UniqueId id, int rank, 
 
 int ncclCommDestroy(Communicator *all) {
     if (all->token.use_count() > 1) breach(0, __func__, "a graph still uses the communicator, so this waits for ever");
+    report("destroy", __func__);
     delete all;
     return unsafe_in_capture(__func__);
 }
