@@ -32,7 +32,7 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 SHALLOW = replace(DENSE, n_layers=1, max_seq_len=16)
 FAULTS = {
     "rms_norm": ("norm._rms_norm", "/ WIDTH + eps", "/ WIDTH + 0.2"),
-    "swiglu_backward": ("elementwise._swiglu_backward", "silu * (1 - sigmoid)", "silu * sigmoid"),
+    "swiglu_backward": ("elementwise._swiglu_backward", "dgate_up + at + WIDTH, ", "dgate_up + at + WIDTH, 0.9 * "),
     "embedding_backward": ("dense._embedding_backward", "token * WIDTH", "token // 2 * WIDTH"),
     "attention": ("flash.forward", "rows + head * DIM", "rows"),
     "adamw": ("update._adamw", "(gradient - mean)", "gradient"),
@@ -158,6 +158,8 @@ def test_every_kernel_is_verified_and_no_right_one_is_rejected(simulate, precisi
     lm.add_adapter(rank=2)
     rb.Trainer(lm).step(*miniature.batch(SHALLOW, 2, packed=True))
     rb.Network([5, 8, 3], "tanh", "softmax", backend=backend, precision=precision).fit(*blobs(), 1, progress=False)
+    with backend.active():  # of the steps, only those on several cards make this call
+        backend.copy(backend.zeros((5,)), backend.zeros((5,), lm.dtype))
     guarded = {name for name, function in vars(CudaBackend).items() if hasattr(function, "guards")}
     assert guarded - passed(backend) == {"update_bytes", "cross_entropy"}  # no arrays; inlined in _loss_chunk
 

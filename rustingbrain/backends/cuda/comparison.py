@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..operands import Array, Weight
+from ..operands import Array, Flat, Weight
 from .device import Device
 
 Operands = dict[str, Any]
@@ -89,6 +89,10 @@ def outcome(
     }
     copies = copy.deepcopy(operands, stand_ins)
     arrays = arrays_in(copies)
+    for name, operand in copies.items():
+        if isinstance(operand, Flat):  # the other gradients are scratch, since the next step overwrites them
+            del arrays[f"{name}.gradients"]
+            arrays[f"{name}.accumulated"] = operand.accumulated
     with np.errstate(all="ignore"):
         result = kernel(*copies.values())
     arrays |= arrays_in({"result": np.asarray(result) if isinstance(result, np.generic) else result})
