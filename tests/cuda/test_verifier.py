@@ -27,7 +27,7 @@ from tests.toys import DENSE, MOE, batch, blobs
 from .simulated.gpu import CARDS
 from .test_training import EVERY_OPTION
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 
 SHALLOW = replace(DENSE, n_layers=1, max_seq_len=16)
 FAULTS = {

@@ -93,8 +93,7 @@ def outcome(
         if isinstance(operand, Flat):  # the other gradients are scratch, since the next step overwrites them
             del arrays[f"{name}.gradients"]
             arrays[f"{name}.accumulated"] = operand.accumulated
-    with np.errstate(all="ignore"):
-        result = kernel(*copies.values())
+    result = kernel(*copies.values())
     arrays |= arrays_in({"result": np.asarray(result) if isinstance(result, np.generic) else result})
     return {path: array.get() if device else array for path, array in arrays.items()}
 
@@ -134,12 +133,11 @@ def _excess(before: np.ndarray | None, found: np.ndarray, wanted: np.ndarray, to
         written = _differ(found, before) | _differ(wanted, before)
         before, found, wanted = before[written], found[written], wanted[written]
     found, wanted = found.astype(np.float64), wanted.astype(np.float64)
-    with np.errstate(all="ignore"):
-        size = np.linalg.norm(wanted)
-        allowed = tolerance * size
-        if before is not None and wide:  # an update or an added gradient is small beside what it is added to
-            allowed = np.fmin(allowed, tolerance * np.linalg.norm(wanted - before) + ROUNDING * size)
-        return _largest(np.linalg.norm(found - wanted) / allowed)
+    size = np.linalg.norm(wanted)
+    allowed = tolerance * size
+    if before is not None and wide:  # an update or an added gradient is small beside what it is added to
+        allowed = np.fmin(allowed, tolerance * np.linalg.norm(wanted - before) + ROUNDING * size)
+    return _largest(np.linalg.norm(found - wanted) / allowed)
 
 
 def _largest(errors: Any) -> float:

@@ -165,8 +165,9 @@ class Verifier:
         self._device.refuse_in_capture()
         n_launches = self._device.n_launches
         try:
-            if self._agrees(kernel, operands):
-                self._pass(_signature(kernel.name, operands, with_shapes=False))
+            with np.errstate(all="ignore"):  # arrays that are yet to be written hold junk
+                if self._agrees(kernel, operands):
+                    self._pass(_signature(kernel.name, operands, with_shapes=False))
         finally:
             self._device.n_launches = n_launches  # the caller's operands are untouched
         self._seen.add(key)

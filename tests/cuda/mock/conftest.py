@@ -40,8 +40,9 @@ def overrule_values(monkeypatch):
     from rustingbrain.backends.cuda import comparison
     from rustingbrain.backends.cuda.device import Device, WrongResultError
     from rustingbrain.backends.cuda.tuner import Tuner
+    from rustingbrain.inference import decoder
 
-    verify, load = Tuner._verify, Device.load
+    verify, load, read_tokens = Tuner._verify, Device.load, decoder._read_tokens
 
     def lenient_verify(*arguments):
         with suppress(WrongResultError), np.errstate(all="ignore"):
@@ -63,3 +64,5 @@ def overrule_values(monkeypatch):
     monkeypatch.setattr(Tuner, "_verify", lenient_verify)
     monkeypatch.setattr(comparison, "worst_excess", lambda *arrays: (0.0, ""))
     monkeypatch.setattr(Device, "load", checked_load)
+    # Nothing is drawn, and id 0 may end the text.
+    monkeypatch.setattr(decoder, "_read_tokens", lambda *arguments: [100] * len(read_tokens(*arguments)))

@@ -7,7 +7,7 @@ from tests.cuda.commands import main_job
 from . import library
 from .models import SHAPE
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 
 
 def test_train_resume_generate_and_finetune(run, corpus, tmp_path):
@@ -17,6 +17,6 @@ def test_train_resume_generate_and_finetune(run, corpus, tmp_path):
         report = json.loads(printed[name].out)
         assert (report["backend"], report["precision"], report["steps"]) == ("cuda", "bfloat16", steps)
         assert "cuBLAS and Triton kernels" in printed[name].err
-    assert printed["generate"].out.strip()
+    assert len(printed["generate"].out.strip()) >= len("the cat") + 8
     assert library.count("graph") >= 9 + 9 + 7 + 19
     assert not {event for event in library.cupy_kernels() if event.kind == "captured kernel"}

@@ -10,7 +10,7 @@ from . import library
 from .models import batch, model
 from .test_lifetimes import FirstOfTwo
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 
 QWEN3 = dict(qk_norm=True, head_dim=128)
 EVERY_OPTION = dict(qk_norm=True, qkv_bias=True, dropout=0.1, vocab_size=2051, sliding_window=48, tie_embeddings=False)
