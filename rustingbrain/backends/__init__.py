@@ -52,9 +52,10 @@ def choose_backend(name: str | Backend, threads: int | None = None, tiny: bool =
 
 
 def choose_dtype(backend: Backend, precision: str) -> DType:
+    """The type of activations. In "float8" that is bfloat16: only the operands of training's matmuls have 8 bits."""
     if precision == "auto":
         precision = backend.best_precision
     if precision not in backend.precisions:
         allowed = ", ".join(backend.precisions)
         raise ValueError(f"precision must be one of auto, {allowed} on this {backend.name} backend, not {precision!r}.")
-    return BFLOAT16 if precision == "bfloat16" else np.dtype(precision)
+    return BFLOAT16 if precision in ("bfloat16", "float8") else np.dtype(precision)

@@ -20,6 +20,7 @@ from .operands import (
     Array,
     DType,
     Flat,
+    Float8,
     Heads,
     Int8Weight,
     Lora,
@@ -27,6 +28,7 @@ from .operands import (
     RouterLoss,
     Routing,
     Sampling,
+    Scale,
     Stack,
     Weight,
     accumulation_dtype,
@@ -437,6 +439,69 @@ class Backend(ABC):
         if overwrite and not options and dhead is not None:
             dhead.fill(0)
         self.dense_backward(logits, x, head, dhead, None, dx, **options)
+
+    # FP8. A value is rounded to bfloat16, divided by the scale, and rounded to the nearest finite code; NaN stays NaN.
+    # Each kernel that writes codes also raises the AMAX of their scale.
+
+    @abstractmethod
+    def to_float8(self, x: Array, scale: Scale) -> Float8: ...
+
+    @abstractmethod
+    def from_float8(self, x: Float8, dtype: DType) -> Array: ...
+
+    @abstractmethod
+    def float8_matmul(self, a: Float8, b: Float8, out: Array, add: bool) -> None:
+        """out = a @ b.T, plus what it held if `add`. b is E4M3, and out is wide or bfloat16."""
+
+    @abstractmethod
+    def update_scales(self, slots: Array) -> None:
+        """For float32 [n, len(Slot)]: sets each SCALE for the next step, and resets AMAX."""
+
+    # The kernels that make a matmul's operand, with that result in FP8. A tuned backend spares it the second pass.
+
+    def rms_norm_float8(
+        self, x: Array, branch: Array | None, gain: Array, eps: float, float8: Scale
+    ) -> tuple[Array, Float8, Array]:
+        total, y, scale = self.rms_norm(x, branch, gain, eps)
+        return total, self.to_float8(y, float8), scale
+
+    def rms_norm_backward_float8(
+        self,
+        dy: Array,
+        dtotal: Array | None,
+        total: Array,
+        scale: Array,
+        gain: Array,
+        dgain: Array | None,
+        float8: Scale,
+    ) -> tuple[Array, Float8]:
+        """The gradient twice: as it is for x, and in FP8 for branch."""
+        dx = self.rms_norm_backward(dy, dtotal, total, scale, gain, dgain)
+        return dx, self.to_float8(dx, float8)
+
+    def swiglu_float8(self, gate_up: Array, float8: Scale) -> Float8:
+        return self.to_float8(self.swiglu(gate_up), float8)
+
+    def swiglu_backward_float8(self, dy: Array, gate_up: Array, float8: Scale) -> Float8:
+        return self.to_float8(self.swiglu_backward(dy, gate_up, None)[0], float8)
+
+    def norm_rope_backward_float8(
+        self,
+        dqkv: Array,
+        kept: Array | None,
+        norm: QkNorm | None,
+        positions: Array,
+        table: Array,
+        heads: Heads,
+        dbias: Array | None,
+        dq_gain: Array | None,
+        dk_gain: Array | None,
+        float8: Scale,
+    ) -> Float8:
+        """It leaves dqkv as it is."""
+        dqkv = dqkv.copy()
+        self.norm_rope_backward(dqkv, kept, norm, positions, table, heads, dbias, dq_gain, dk_gain)
+        return self.to_float8(dqkv, float8)
 
     # Update. Each one leaves flat.accumulated zero and flat.rounded current, and changes nothing else if skipped.
     # Moments are wide or bfloat16. The latter are rounded up or down by a hash of the number of updates and of the

@@ -82,6 +82,48 @@ class Int8Weight(Weight):
         return products.reshape(len(products), -1)[:, : self.shape[-1]].astype(self.dtype, order="C")
 
 
+class Slot(IntEnum):
+    """Places in the four float32 numbers that a `Scale` keeps on the device."""
+
+    SCALE = 0
+    """A power of two. An element's value is its code times this."""
+    AMAX = 1
+    """The largest magnitude that was cast since the last update."""
+    RECENT_AMAX = 2
+    """The largest of recent steps, fading."""
+    HEADROOM = 3
+    """The scale is the least power of two that reaches RECENT_AMAX times this."""
+
+
+@dataclass(frozen=True, eq=False)
+class Scale:
+    """The one scale of an FP8 tensor. It follows from earlier steps, so a kernel can write codes in its only pass."""
+
+    slot: Array
+    """float32 [len(Slot)], at a multiple of 16 bytes."""
+    dtype: DType
+    """E4M3 or E5M2."""
+
+
+FLOAT8_MULTIPLE = 16
+"""The rows of an FP8 operand are a multiple of this long."""
+
+
+@dataclass(frozen=True)
+class Float8:
+    """A matrix in FP8. Tensor cores read both operands along the inner axis, so it is kept in both layouts."""
+
+    codes: Array
+    """The bits as int8 [rows, width]."""
+    scale: Scale
+    transposed: Array | None = None
+    """int8 [width, rows], padded with zeros to FLOAT8_MULTIPLE."""
+
+    @property
+    def T(self) -> "Float8":
+        return Float8(self.transposed, self.scale)
+
+
 @dataclass(frozen=True)
 class Lora:
     """An adapter's matrices. Each span (first column, width) of the layer's output has a *piece* of both."""

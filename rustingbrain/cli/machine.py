@@ -34,7 +34,9 @@ def info(as_json: Json = False) -> None:
 
 def check(
     backend: Backend = "auto",
-    precision: Annotated[str | None, typer.Option(help="float32 or bfloat16. [default: both]")] = None,
+    precision: Annotated[
+        str | None, typer.Option(help="float32, bfloat16 or float8. [default: all that the backend has]")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Compare every kernel with the portable float64 one, on this machine."""

@@ -94,13 +94,13 @@ def _dropout(rig: Rig, rows: int, width: int) -> Tensor:
     return ops.dropout(rig.tensor("x", rows, width), 0.3)
 
 
-def _rope_table(rig: Rig, length: int, heads: Heads) -> Array:
+def rope_table(rig: Rig, length: int, heads: Heads) -> Array:
     angles = rig.rng.uniform(0, 2 * math.pi, (length, heads.head_dim // 2))
     return rig.backend.asarray(np.concatenate([np.cos(angles), np.sin(angles)], axis=1).astype(np.float32), rig.wide)
 
 
 def _norm_rope(rig: Rig, rows: int, heads: Heads, bias: bool, norm: bool) -> Tensor:
-    positions, table = rig.indices(rig.rng.integers(7, size=rows)), _rope_table(rig, 7, heads)
+    positions, table = rig.indices(rig.rng.integers(7, size=rows)), rope_table(rig, 7, heads)
     gains = (rig.parameter("q gain", heads.head_dim), rig.parameter("k gain", heads.head_dim)) if norm else None
     qkv = rig.tensor("qkv", rows, heads.width)
     return ops.norm_rope(qkv, heads, positions, table, rig.parameter("bias", heads.width) if bias else None, gains, 0.1)
@@ -124,7 +124,7 @@ def _copies(rig: Rig, rows: int, width: int) -> None:
 
 def _attention(rig: Rig, batch: int, seq: int, heads: Heads, spread: float = 1.0, example: int = 0) -> Tensor:
     """With `example`, sequences are packed: a start that all rows see, and then examples of up to that length."""
-    table = _rope_table(rig, seq, heads)
+    table = rope_table(rig, seq, heads)
     qkv = rig.tensor("qkv", batch * seq, heads.width, std=spread)
     places, reach = np.arange(batch * seq) % seq, None
     if example:
@@ -289,7 +289,7 @@ def _muon(rig: Rig, count: int, rows: int, columns: int, narrow: bool = False) -
     _update(rig, count * rows * columns, "muon", math.inf, narrow, (rows, columns))
 
 
-def _cases(run: Callable[..., Tensor | None], *variants: dict, differentiable: bool = True) -> list[Case]:
+def cases(run: Callable[..., Tensor | None], *variants: dict, differentiable: bool = True) -> list[Case]:
     def label(value: object) -> str:
         if isinstance(value, Heads):
             return f"{value.n_heads}/{value.n_kv_heads}x{value.head_dim}" + (f"w{value.window}" if value.window else "")
@@ -308,7 +308,7 @@ def _cases(run: Callable[..., Tensor | None], *variants: dict, differentiable: b
 
 
 CASES = [
-    *_cases(
+    *cases(
         _dense,
         dict(rows=1, n_in=1, n_out=1),
         dict(rows=1, n_in=131, n_out=197, bias=True),
@@ -322,51 +322,52 @@ CASES = [
         dict(rows=11, n_in=24, n_out=2311),
         dict(rows=13, n_in=24, n_out=2311, bias=True, first_micro_batch=True),
     ),
-    *_cases(
+    *cases(
         _lora,
         dict(rows=1, n_in=2, rank=2, widths=(2,)),
         dict(rows=37, n_in=19, rank=3, widths=(5, 67), gap=3),
         dict(rows=263, n_in=130, rank=24, widths=(134, 22, 22), gap=5),
         dict(rows=25, n_in=64, rank=70, widths=(64, 64), first_micro_batch=True),
     ),
-    *_cases(_embedding, dict(rows=1, vocab=1, width=1), dict(rows=67, vocab=13, width=131)),
-    *_cases(_some_rows, dict(rows=1, width=1), dict(rows=37, width=131)),
-    *_cases(_copies, dict(rows=1, width=1), dict(rows=37, width=131), differentiable=False),
-    *_cases(_add, dict(rows=1, width=1), dict(rows=37, width=131)),
-    *_cases(
+    *cases(_embedding, dict(rows=1, vocab=1, width=1), dict(rows=67, vocab=13, width=131)),
+    *cases(_some_rows, dict(rows=1, width=1), dict(rows=37, width=131)),
+    *cases(_copies, dict(rows=1, width=1), dict(rows=37, width=131), differentiable=False),
+    *cases(_add, dict(rows=1, width=1), dict(rows=37, width=131)),
+    *cases(
         _rms_norm,
         dict(rows=1, width=1),
         dict(rows=67, width=131),
         dict(rows=131, width=64, branch=False),
         dict(rows=5, width=4099),
     ),
-    *_cases(
+    *cases(
         _swiglu,
         dict(rows=1, hidden=1),
         dict(rows=37, hidden=131, scaled=True),
         dict(rows=16, hidden=64, spread=60.0),
         dict(rows=3, hidden=4099, scaled=True),
+        dict(rows=5, hidden=3072),
     ),
-    *_cases(
+    *cases(
         _activate,
         *(dict(rows=13, width=7, name=name) for name in ACTIVATIONS[:-1]),
         *(dict(rows=37, width=31, name=name, spread=100.0) for name in ("swish", "softmax")),
     ),
-    *_cases(
+    *cases(
         _row_loss,
         *(dict(rows=1, width=1, name=name) for name in LOSSES[:2]),
         *(dict(rows=13, width=7, name=name, weighted=True) for name in LOSSES),
         *(dict(rows=13, width=7, name=name, spread=100.0) for name in LOSSES[1:]),
     ),
-    *_cases(_dropout, dict(rows=1, width=7), dict(rows=37, width=131)),
-    *_cases(
+    *cases(_dropout, dict(rows=1, width=7), dict(rows=37, width=131)),
+    *cases(
         _norm_rope,
         dict(rows=1, heads=Heads(1, 1, 2), bias=True, norm=True),
         dict(rows=37, heads=Heads(3, 1, 38), bias=True, norm=True),
         dict(rows=131, heads=Heads(4, 2, 64), bias=True, norm=False),
         dict(rows=67, heads=Heads(2, 1, 128), bias=False, norm=True),
     ),
-    *_cases(
+    *cases(
         _attention,
         dict(batch=1, seq=1, heads=Heads(1, 1, 2)),
         dict(batch=2, seq=37, heads=Heads(4, 2, 32)),
@@ -382,7 +383,7 @@ CASES = [
         dict(batch=2, seq=331, heads=Heads(1, 1, 16), example=45),
         dict(batch=1, seq=331, heads=Heads(1, 1, 16), example=200),
     ),
-    *_cases(
+    *cases(
         _cached_attention,
         dict(lengths=(0,), heads=Heads(1, 1, 2)),
         dict(lengths=(131, 0, 37), heads=Heads(4, 2, 48)),
@@ -392,10 +393,8 @@ CASES = [
         dict(lengths=(331,), heads=Heads(2, 2, 16, window=263)),
         differentiable=False,
     ),
-    *_cases(
-        _new_token, dict(batch=1, heads=Heads(1, 1, 2)), dict(batch=5, heads=Heads(6, 2, 38)), differentiable=False
-    ),
-    *_cases(
+    *cases(_new_token, dict(batch=1, heads=Heads(1, 1, 2)), dict(batch=5, heads=Heads(6, 2, 38)), differentiable=False),
+    *cases(
         _inference,
         *(
             dict(**shape, int8=int8, decoding=True)
@@ -412,7 +411,7 @@ CASES = [
         dict(rows=37, n_in=67, n_out=70, int8=True, decoding=False, n_experts=3),
         differentiable=False,
     ),
-    *_cases(
+    *cases(
         _sample,
         dict(rows=1, vocab=1),
         dict(rows=3, vocab=4099, temperature=0, repetition_penalty=2),
@@ -421,15 +420,15 @@ CASES = [
         dict(rows=3, vocab=307, temperature=2, top_k=100, top_p=0.7, repetition_penalty=1.5),
         differentiable=False,
     ),
-    *_cases(
+    *cases(
         _route,
         dict(batch=1, seq=1, n_experts=1, k=1, renormalise=False),
         dict(batch=3, seq=37, n_experts=7, k=2),
         dict(batch=3, seq=131, n_experts=4, k=1, renormalise=False),
         dict(batch=1, seq=5, n_experts=37, k=3, renormalise=False),
     ),
-    *_cases(_route_ties, dict(tokens=67, n_experts=5, k=3), differentiable=False),
-    *_cases(
+    *cases(_route_ties, dict(tokens=67, n_experts=5, k=3), differentiable=False),
+    *cases(
         _experts,
         *(
             dict(**shape, combine=combine)
@@ -443,7 +442,7 @@ CASES = [
             )
         ),
     ),
-    *_cases(
+    *cases(
         _vocabulary_loss,
         dict(rows=1, width=1, vocab=2),
         dict(rows=37, width=24, vocab=131, chunks=3),
@@ -451,7 +450,7 @@ CASES = [
         dict(rows=5, width=8, vocab=50257),
         dict(rows=19, width=8, vocab=2311, chunks=2, first_micro_batch=True),
     ),
-    *_cases(
+    *cases(
         _update,
         dict(size=1, rule="adamw"),
         dict(size=70001, rule="adamw"),
@@ -462,7 +461,7 @@ CASES = [
         dict(size=131, rule="momentum", narrow=True),
         differentiable=False,
     ),
-    *_cases(
+    *cases(
         _muon,
         dict(count=2, rows=1, columns=37),
         dict(count=3, rows=37, columns=67, narrow=True),

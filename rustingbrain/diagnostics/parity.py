@@ -8,9 +8,10 @@ import numpy as np
 
 from ..backends import Backend, choose_dtype, get_backend
 from .cases import CASES, Case
+from .float8_cases import FLOAT8_CASES
 from .rig import Rig
 
-TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "bfloat16": 1e-2}
+TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "bfloat16": 1e-2, "float8": 1e-2}
 """Relative error in norm. Indices must be equal."""
 
 SMALLEST_NORM = 0.05
@@ -64,7 +65,9 @@ def compare(case: Case, backend: Backend, precision: str) -> Outcome:
 def check(backend: str | Backend = "auto", precision: str | None = None) -> Iterator[Outcome]:
     """Run every kernel case on this machine: in one precision, or by default in all that the backend trains in."""
     device = get_backend(backend)
-    precisions = (
-        [choose_dtype(device, precision).name] if precision else [p for p in device.precisions if p != "float64"]
-    )
-    return (compare(case, device, precision) for precision in precisions for case in CASES)
+    if precision:
+        dtype = choose_dtype(device, precision)
+        precisions = ["bfloat16", "float8"] if precision == "float8" else [dtype.name]
+    else:
+        precisions = [p for p in device.precisions if p != "float64"]
+    return (compare(case, device, p) for p in precisions for case in (FLOAT8_CASES if p == "float8" else CASES))

@@ -122,6 +122,8 @@ class DenseStack(nn.Model):
         shapes = zip(pairwise(config.sizes), config.activations, strict=True)
         self.layers = [nn.Dense(*pair, bias=True, std=_initial_std(*pair, name)) for pair, name in shapes]
         self.layers[-1].weight.hidden = False
+        if precision == "float8":
+            raise ValueError('precision="float8" is for language models; a Network takes "float32" or "bfloat16".')
         tiny = is_tiny(config.sizes)
         super().__init__(backend, "float32" if precision == "auto" else precision, seed, threads, weights, tiny)
         self._wide = accumulation_dtype(self.dtype)

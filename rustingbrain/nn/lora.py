@@ -1,12 +1,13 @@
 """Low-rank adapters (LoRA): a frozen Dense layer plus a thin product that trains in its place."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from ..backends.operands import Lora, accumulation_dtype
+from ..backends.operands import Array, Lora, accumulation_dtype
 from .module import Model, Module, Parameter
+from .tape import Pass
 
 
 class Adapter(Module):
@@ -29,6 +30,22 @@ class Adapter(Module):
     @property
     def operands(self) -> Lora:
         return Lora(self.a.weight, self.b.weight, self.spans, self.scale)
+
+    def add_to(self, run: Pass, x: Array, y: Array) -> Callable[[Array, Array, Array | None], None]:
+        """Adds to the layer's output. Returns the backward, which takes dy and x, and adds to dx."""
+        hidden = run.backend.lora(x, self.operands, y)
+
+        def backward(dy: Array, x: Array, dx: Array | None) -> None:
+            kernel = run.overwriting(run.backend.lora_backward, self.a, self.b)
+            kernel(dy, x, hidden, self.operands, _gradient(run, self.a), _gradient(run, self.b), dx)
+
+        return backward
+
+
+def _gradient(run: Pass, parameter: Parameter) -> Array:
+    """Where its gradient collects, to be dropped if it is frozen."""
+    gradient = run.gradient(parameter)
+    return run.backend.zeros(parameter.shape, parameter.value.dtype) if gradient is None else gradient
 
 
 def adapters(model: Module) -> dict[str, Adapter]:

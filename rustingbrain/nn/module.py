@@ -117,6 +117,7 @@ class Model(Module):
         self.backend, self.backend_reason = choose_backend(backend, threads, tiny)
         self.asked = dict(backend=backend, threads=threads)
         self.dtype = choose_dtype(self.backend, precision)
+        self.float8 = precision == "float8"
         self.storage: object = None
         """Stands for the trainer whose flat buffer the parameters now lie in."""
         rng = np.random.default_rng(self.seed)
@@ -145,7 +146,7 @@ class Model(Module):
     @property
     def precision(self) -> str:
         """Of activations and matrix operands, such as "bfloat16" or "float32"; never auto."""
-        return self.dtype.name
+        return "float8" if self.float8 else self.dtype.name
 
     @property
     def where(self) -> str:
@@ -180,6 +181,8 @@ class Model(Module):
                 if weight.rounded is not None and weight.rounded is not weight.value:
                     weight.rounded[...] = weight.value
                 weight.layouts.clear()
+        if self.float8:  # a trainer's scales are those of the old weights
+            self.storage = None
 
     def check_batch(self, inputs: Any, targets: Any) -> tuple[np.ndarray, np.ndarray]:
         """The batch as host arrays in the types that `loss` takes, or a ValueError."""

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from ..backends.operands import Array, Heads, QkNorm, RouterLoss, Routing
+from . import float8
 from .lora import Adapter
 from .module import Parameter
 from .tape import Backward, Pass, Tensor
@@ -55,35 +56,31 @@ def _record(
 
 def _check_width(x: Tensor, parameter: Parameter) -> None:
     """Tuned kernels trust their shapes, and a user's own block can get one wrong."""
-    if x.data.ndim != 2 or x.data.shape[1] != parameter.shape[-1]:
-        raise ValueError(f"A layer that takes rows of width {parameter.shape[-1]} was given shape {x.data.shape}.")
+    if x.shape[1:] != parameter.shape[-1:]:
+        raise ValueError(f"A layer that takes rows of width {parameter.shape[-1]} was given shape {x.shape}.")
 
 
 def dense(
     x: Tensor, weight: Parameter, bias: Parameter | None = None, wide: bool = False, adapter: Adapter | None = None
 ) -> Tensor:
     _check_width(x, weight)
-    run, kept, constant = x.run, x.kept(), x.constant
+    run = x.run
+    if run.float8 and weight in run.float8.scales and not (bias or wide):
+        return float8.dense(run.float8, x, weight, adapter)
+    kept, constant, shape, dtype = x.kept(), x.constant, x.data.shape, x.data.dtype
     y = run.backend.dense(x.data, weight.weight, bias.value if bias else None, wide)
-    hidden = run.backend.lora(x.data, adapter.operands, y) if adapter else None
+    adapter_backward = adapter.add_to(run, x.data, y) if adapter else None
 
     def backward(dy: Array) -> tuple[Array | None]:
-        data = kept()
-        dx = None if constant else run.backend.empty(data.shape, data.dtype)
+        dx = None if constant else run.backend.empty(shape, dtype)
         kernel = run.overwriting(run.backend.dense_backward, weight)
+        data = kept()
         kernel(dy, data, weight.weight, run.gradient(weight), run.gradient(bias), dx)
-        if adapter:
-            kernel = run.overwriting(run.backend.lora_backward, adapter.a, adapter.b)
-            kernel(dy, data, hidden, adapter.operands, _total(run, adapter.a), _total(run, adapter.b), dx)
+        if adapter_backward:
+            adapter_backward(dy, data, dx)
         return (dx,)
 
     return _record(run, backward, [x], adapter is not None or run.learns(weight, bias), y)[0]
-
-
-def _total(run: Pass, parameter: Parameter) -> Array:
-    """Where its gradient collects, to be dropped if it is frozen."""
-    total = run.gradient(parameter)
-    return run.backend.zeros(parameter.shape, parameter.value.dtype) if total is None else total
 
 
 def embedding(run: Pass, ids: Array, table: Parameter) -> Tensor:
@@ -96,9 +93,11 @@ def embedding(run: Pass, ids: Array, table: Parameter) -> Tensor:
 
 def rms_norm(x: Tensor, branch: Tensor | None, gain: Parameter, eps: float) -> tuple[Tensor, Tensor]:
     _check_width(x, gain)
-    if branch and branch.data.shape != x.data.shape:
-        raise ValueError(f"A branch of shape {branch.data.shape} cannot join a residual of shape {x.data.shape}.")
+    if branch and branch.shape != x.shape:
+        raise ValueError(f"A branch of shape {branch.shape} cannot join a residual of shape {x.shape}.")
     run = x.run
+    if run.float8:
+        return float8.rms_norm(x, branch, gain, eps)
     total, y, scale = run.backend.rms_norm(x.data, branch.data if branch else None, gain.value, eps)
 
     def backward(dtotal: Array | None, dy: Array | None) -> tuple[Array, Array]:
@@ -128,6 +127,8 @@ def activate(z: Tensor, name: str) -> Tensor:
 
 
 def swiglu(gate_up: Tensor, row_scale: Tensor | None = None) -> Tensor:
+    if gate_up.run.float8 and not row_scale:
+        return float8.swiglu(gate_up)
     run, arrays = gate_up.run, (gate_up.data, row_scale.data if row_scale else None)
     make = partial(run.backend.swiglu, *arrays)
     (y,) = _record(run, lambda dy: run.backend.swiglu_backward(dy, *arrays), [gate_up, row_scale], False, make())
@@ -146,6 +147,8 @@ def dropout(x: Tensor, rate: float) -> Tensor:
 
 def rope(qkv: Tensor, heads: Heads, positions: Array, table: Array) -> Tensor:
     """It overwrites qkv, and its backward overwrites the gradient, so neither may have another user."""
+    if qkv.gradient_scale:
+        return norm_rope(qkv, heads, positions, table, None, None, 0.0)
     backend = qkv.run.backend
     backend.rope(qkv.data, positions, table, heads)
 
@@ -170,9 +173,14 @@ def norm_rope(
     norm = QkNorm(gains[0].value, gains[1].value, eps) if gains else None
     parameters = bias, *(gains or (None, None))
     kept = run.backend.norm_rope(qkv.data, bias.value if bias else None, norm, positions, table, heads, run.training)
+    gradient_scale = qkv.gradient_scale
 
     def backward(dqkv: Array) -> tuple[Array]:
-        run.backend.norm_rope_backward(dqkv, kept, norm, positions, table, heads, *map(run.gradient, parameters))
+        dbias, dq_gain, dk_gain = map(run.gradient, parameters)
+        operands = dqkv, kept, norm, positions, table, heads, dbias, dq_gain, dk_gain
+        if gradient_scale:
+            return (run.backend.norm_rope_backward_float8(*operands, gradient_scale),)
+        run.backend.norm_rope_backward(*operands)
         return (dqkv,)
 
     return _record(run, backward, [qkv], run.learns(*parameters), qkv.data)[0]

@@ -7,11 +7,14 @@ last record that needs it has run.
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..backends import Backend
-from ..backends.operands import Array, DType, Routing
+from ..backends.operands import Array, DType, Float8, Routing, Scale
 from ..backends.overrides import overwrites
+
+if TYPE_CHECKING:
+    from .float8 import Float8State
 
 Backward = Callable[..., Sequence[Array | None]]
 """From the gradient of each output (None if it went unused) to the gradient of each input."""
@@ -42,6 +45,7 @@ class Pass:
     """Given a list, each layer of experts adds its choices to it."""
     unwritten: set[Any] = field(default_factory=set)
     """The matrices whose gradients still hold what the last step left. The passes of a step share this set."""
+    float8: "Float8State | None" = None
     _records: list[tuple[Backward, list[Node | None], list[Node]]] = field(default_factory=list)
 
     @property
@@ -73,9 +77,12 @@ class Pass:
     def record(self, backward: Backward, inputs: Sequence["Tensor | None"], *outputs: Array) -> list["Tensor"]:
         """Wrap an operation's outputs and, in training, remember its backward."""
         tensors = [Tensor(output, self) for output in outputs]
-        if self.training:
-            self._records.append((backward, [x.node if x else None for x in inputs], [y.node for y in tensors]))
+        self.remember(backward, inputs, tensors)
         return tensors
+
+    def remember(self, backward: Backward, inputs: Sequence["Tensor | None"], outputs: Sequence["Tensor"]) -> None:
+        if self.gradients is not None:
+            self._records.append((backward, [x.node if x else None for x in inputs], [y.node for y in outputs]))
 
     def recomputed(self, function: Callable[..., Sequence["Tensor"]], *arguments: Any) -> list["Tensor"]:
         """function(*arguments), recorded as one operation whose backward runs it again, with the same dropout."""
@@ -112,8 +119,15 @@ class Pass:
             self._collect(node, gradient)
 
     def _collect(self, node: Node | None, gradient: Array | None) -> None:
-        if node is not None and gradient is not None:
-            node.gradient = gradient if node.gradient is None else self.backend.add(node.gradient, gradient)
+        if node is None or gradient is None:
+            return
+        if node.gradient is None:
+            node.gradient = gradient
+        else:
+            node.gradient = self.backend.add(self._addable(node.gradient), self._addable(gradient))
+
+    def _addable(self, gradient: Array) -> Array:
+        return self.backend.from_float8(gradient, self.dtype) if isinstance(gradient, Float8) else gradient
 
 
 @dataclass(eq=False, slots=True)
@@ -127,6 +141,12 @@ class Tensor:
     """Nobody wants its gradient."""
     remake: Callable[[], Array] | None = None
     """Gives `data` again in one cheap pass, from arrays that the tape holds anyway."""
+    gradient_scale: Scale | None = None
+    """If it is given, the gradient may arrive as a Float8 with this scale."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.data.shape
 
     def kept(self) -> Callable[[], Array]:
         """What a record holds to have `data` in its backward."""

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 from ..data.batches import Batches, prefetched, sample_windows
 from ..data.corpus.prepare import Corpus
 from ..training.settings import RunSettings, TextSettings
-from .step_loop import History, TrainingData
 from .run import Run
 from .running import run_training
 from .schema import pick
+from .step_loop import History, TrainingData
 
 if TYPE_CHECKING:
     from ..api.lm import TransformerLm

@@ -19,12 +19,12 @@ from ..formats import run as run_format
 from ..formats.metrics import Line, MetricsLog
 from ..models.transformer import Transformer
 from ..progress import progress_bar, say
-from . import step_loop
 from ..training.memory_plan import plan_memory
 from ..training.settings import RunSettings
-from .step_loop import History, TrainingData
 from ..training.trainer import Trainer
+from . import step_loop
 from .run import Run
+from .step_loop import History, TrainingData
 
 
 def run_training(

@@ -18,10 +18,10 @@ from ..data.text import json_lines
 from ..data.tokenizer import Tokenizer
 from ..models.config import LmConfig
 from ..training.settings import RunSettings, TextSettings
-from .step_loop import TrainingData
 from .pretrain import corpus_data, read_corpus
 from .run import Run
 from .schema import pick
+from .step_loop import TrainingData
 
 TEXT_SEQ_LEN = 512
 """What seq_len is by default for plain text, where the model allows it."""

@@ -1,6 +1,7 @@
 """The training step, written once for every model and backend."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
@@ -13,6 +14,7 @@ from ..checks import number, whole_number
 from ..models import miniature
 from ..models.transformer import Transformer
 from ..nn import Model, Pass
+from ..nn.float8 import Float8State
 from .distributed import World
 from .evaluation import total_loss
 from .flat_buffers import FlatStorage, Layout
@@ -136,7 +138,9 @@ class Trainer:
             self._prepared = None  # only the latest is kept, since each holds its memory
             tally = self.model.backend.zeros((n_losses + self._updater.n_slots,), self._wide)
             losses, share = tally[:n_losses], self._share(len(batch[0]))
-            step = partial(_step, storage, self._updater, tally, losses, share, *settings)
+            model = self.model
+            float8 = Float8State(model.backend, model.parameters().values()) if model.float8 else None
+            step = partial(_step, storage, self._updater, float8, tally, losses, share, *settings)
             self._prepared = (batch[0].shape, settings), self.model.backend.repeatable(step), losses
         controls = np.array((self.learning_rate, 1 / (n_targets or 1)), self._wide)
         dropout_key = np.array(((self._first_key + self.steps) % 2**31,), np.int32)  # the kernel scrambles it
@@ -220,6 +224,7 @@ def _check_alike(world: World, **settings: object) -> None:
 def _step(
     storage: FlatStorage,
     updater: Updater,
+    float8: Float8State | None,
     tally: Array,
     losses: Array,
     share: slice,
@@ -238,14 +243,15 @@ def _step(
     if updater.n_slots:
         tally.fill(0)
     unwritten = set(storage.stale)
-    for start in range(share.start, share.stop, size):
-        run = Pass(model.backend, model.dtype, storage.gradients, dropout_key, start * each, recompute=recompute)
-        run.unwritten = unwritten
-        if (stop := min(start + size, share.stop)) - start == n:
-            loss(run, *batch, losses)
-        else:
-            loss(run, *(array[start:stop] for array in batch), losses[start * each : stop * each])
-        run.backward()
+    with float8.step() if float8 else nullcontext():
+        for start in range(share.start, share.stop, size):
+            run = Pass(model.backend, model.dtype, storage.gradients, dropout_key, start * each, recompute=recompute)
+            run.unwritten, run.float8 = unwritten, float8
+            if (stop := min(start + size, share.stop)) - start == n:
+                loss(run, *batch, losses)
+            else:
+                loss(run, *(array[start:stop] for array in batch), losses[start * each : stop * each])
+            run.backward()
     for parameter in unwritten:  # no pass used it
         storage.gradients[parameter].fill(0)
     updater(optimizer, clip_norm, controls, tally)

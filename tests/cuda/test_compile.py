@@ -18,6 +18,7 @@ pytest.importorskip("cupy")
 from rustingbrain.backends.cuda import compiler, device, flash, int8, tuned
 from rustingbrain.backends.operands import BFLOAT16, FLOAT32, Heads, Sampling
 from rustingbrain.diagnostics.cases import CASES
+from rustingbrain.diagnostics.float8_cases import FLOAT8_CASES
 from rustingbrain.diagnostics.parity import results
 from rustingbrain.inference.decoder import Decoder
 from rustingbrain.models.config import LmConfig
@@ -32,13 +33,17 @@ from .simulated.gpu import CARDS, INDEX, Gpu
 ARCHITECTURES = [80, 86, 89, 90, 120]
 DENSE = LmConfig(50257, 768, 1, 12, 4, 1408, qkv_bias=True, dropout=0.1)
 MOE = LmConfig(256, 768, 1, 12, 4, n_experts=16, expert_d_ff=704)
+QK_NORM = LmConfig(256, 1024, 2, 16, 8, 3072, head_dim=128, qk_norm=True)
 SMALL_MOE = LmConfig(16384, 576, 1, 9, 3, n_experts=4, expert_d_ff=704, qk_norm=True, max_seq_len=512)
 
 
-def train(backend, dtype, config, optimizer=None, moments="float32"):
-    model = Transformer(config, backend, dtype.name, weights=lambda name, shape: np.zeros(shape, np.float32))
+def train(backend, dtype, config, optimizer=None, moments="float32", precision=None):
+    model = Transformer(
+        config, backend, precision or dtype.name, weights=lambda name, shape: np.zeros(shape, np.float32)
+    )
     trainer, ids = Trainer(model, optimizer, moments=moments), np.zeros((1, 512), int)
-    trainer.step(ids, ids)
+    for _ in range(2 if precision else 1):  # float8's first step only measures its scales
+        trainer.step(ids, ids)
     trainer.evaluate(ids, ids)
 
 
@@ -60,9 +65,9 @@ def generate(backend, dtype, config, quantize, sampling):
         decoder.step([0], [99], [0.5])
 
 
-def check(backend, dtype):
+def check(backend, dtype, cases=CASES):
     """What `rustingbrain check` launches, with its sizes of 1 and its primes."""
-    for case in CASES:
+    for case in cases:
         results(case, backend, dtype.name)
         # Nothing runs, so an index that a case reads back is whatever its memory held. Fresh pages hold zeros.
         backend.xp.get_default_memory_pool().free_all_blocks()
@@ -70,6 +75,7 @@ def check(backend, dtype):
 
 WORKLOADS = {
     "dense": partial(train, config=DENSE, optimizer=AdamW()),
+    "qk norm": partial(train, config=QK_NORM),
     "moe": partial(train, config=MOE, optimizer=SGD(momentum=0.9)),
     "muon": partial(train, config=DENSE, optimizer=Muon(), moments="bfloat16"),
     "moe top 1": partial(train, config=replace(MOE, experts_per_token=1), optimizer=SGD()),
@@ -170,3 +176,25 @@ def test_every_candidate_compiles(workload, capability, dtype, tmp_path):
 @pytest.mark.parametrize("capability", [86, 90], ids="sm_{}".format)
 def test_odd_sizes_compile(capability, dtype, tmp_path):
     compile_all(check, capability, dtype, tmp_path, Nth(0), aligned=False)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    "config", [replace(DENSE, n_layers=2, vocab_size=256, dropout=0), QK_NORM], ids=["bias", "norm"]
+)
+@pytest.mark.parametrize("capability", [89, 90, 120], ids="sm_{}".format)
+def test_float8_compiles(capability, config, tmp_path):
+    found = launched(partial(train, config=config, precision="float8"), capability, BFLOAT16, Nth(0))
+    for variant, widths in found.items():
+        inspect(variant, widths, capability, tmp_path, aligned=True)
+        if "float8" in variant.kernel.__name__:
+            ptx = compiler.compile_variant(variant, capability).asm["ptx"]
+            assert "cvt.rn.satfinite" in ptx and "st.global.b8" not in ptx, variant.kernel.__name__
+    assert len({variant.kernel for variant in found if "float8" in variant.kernel.__name__}) == 5
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("capability", [89, 90, 120], ids="sm_{}".format)
+def test_float8s_odd_sizes_compile(capability, tmp_path):
+    workload = partial(check, cases=FLOAT8_CASES)
+    compile_all(workload, capability, BFLOAT16, tmp_path, Nth(0), aligned=False)

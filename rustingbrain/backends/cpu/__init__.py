@@ -25,7 +25,7 @@ class CpuBackend(HostBackend):
     """Each kernel is a function in the file of its operation."""
 
     name = "cpu"
-    precisions = ("float32", "bfloat16")
+    precisions = ("float32", "bfloat16", "float8")
     best_precision = "bfloat16" if target.NATIVE_BFLOAT16 else "float32"
     footprint = CpuFootprint()
     micro_batch_tokens = 2048

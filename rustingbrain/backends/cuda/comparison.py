@@ -17,10 +17,14 @@ from .device import Device
 Operands = dict[str, Any]
 """A call's arguments, by name."""
 
-TOLERANCES = {8: 1e-4, 4: 1e-4, 2: 2e-2, 1: 1e-1}
+TOLERANCES = {8: 1e-4, 4: 1e-4, 2: 2e-2, 1: 2e-2}
 """Relative error in norm, by the bytes of the narrowest float in the call. The reference is rounded too."""
 ROUNDING = 4e-6
 """What float32 may lose of an array's size when many small terms are added to it."""
+CODES = (".codes", ".transposed")
+"""The paths of an FP8 matrix end so."""
+MAX_FLIPPED_CODES = 0.01
+"""A value near the middle between two codes may go either way. This share of them may."""
 MAX_VECTOR = 1 << 20
 """An update is compared on so many leading elements."""
 
@@ -110,16 +114,19 @@ def worst_excess(
     before: dict[str, np.ndarray], found: dict[str, np.ndarray], wanted: dict[str, np.ndarray]
 ) -> tuple[float, str]:
     """The largest error as a multiple of what is allowed, and the path of its array."""
-    tolerance = TOLERANCES[min((array.itemsize for array in wanted.values() if is_float(array)), default=4)]
+    sizes = [array.itemsize for path, array in wanted.items() if is_float(array) or path.endswith(CODES)]
+    tolerance = TOLERANCES[min(sizes, default=4)]
     excesses = []
     for path, array in wanted.items():
         if path not in found or (found[path].shape, found[path].dtype) != (array.shape, array.dtype):
             excesses.append((math.inf, path))
         elif not _differ(found[path], array).any():
             excesses.append((0.0, path))
+        elif path.endswith(CODES):
+            excesses.append((_differ(found[path], array).mean() / MAX_FLIPPED_CODES, path))
         elif not is_float(array):
             excesses.append((math.inf, path))
-        elif path == "status":  # its places are of unlike sizes, so each counts alone
+        elif path == "status" or path.endswith(".slot"):  # its places are of unlike sizes, so each counts alone
             errors = np.abs(found[path] - array) / np.maximum(np.abs(array), np.finfo(np.float32).tiny)
             excesses.append((_largest(errors) / tolerance, path))
         else:

@@ -56,8 +56,8 @@ class CublasLt:
         self._plans: dict[Problem, Plan] = {}
         weakref.finalize(self, _destroy, self._lt, self._plans).atexit = False
 
-    def count_proposals(self, problem: Problem) -> int:
-        return len(self._plan(problem, ()).proposals)
+    def count_proposals(self, problem: Problem, scales: tuple[Array, ...] = ()) -> int:
+        return len(self._plan(problem, scales).proposals)
 
     def matmul(
         self, problem: Problem, proposal: int, a: Array, b: Array, c: Array, add: bool, scales: tuple[Array, ...] = ()
@@ -79,6 +79,7 @@ class CublasLt:
         self._lt.matmul(
             self._handle, plan.descriptor, *inputs, c.data.ptr, c_layout, algorithm, *workspace, device.stream.ptr
         )
+        device.n_launches += 1
 
     def _plan(self, problem: Problem, scales: tuple[Array, ...]) -> Plan:
         if problem in self._plans:
@@ -121,7 +122,8 @@ class CublasLt:
             count[0] = 0
         finally:
             lt.matmul_preference_destroy(preference)
-        return found[: count[0]]
+        found = found[: count[0]]
+        return found[found["state"] == 0]
 
     def _set_scales(self, descriptor: int, scales: tuple[Array, ...]) -> None:
         """A call reads the descriptor at once, also during capture, so one serves every layer of its shape."""

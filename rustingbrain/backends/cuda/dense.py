@@ -8,8 +8,8 @@ from ..operands import Array, DType, Int8Weight, Weight, accumulation_dtype
 from ..overrides import can_overwrite
 from . import int8
 from .copies import first_columns, gather
-from .gemm import gemm
 from .launch import TritonBackend, cdiv, load_float32, my_tile, row_tile
+from .tuned_gemm import tuned_gemm
 
 ALIGNMENT = 64
 """cuBLAS's fast kernels want sizes and leading dimensions of whole 16 bytes, and do best on whole 128."""
@@ -68,7 +68,7 @@ def padded_dense(backend: TritonBackend, x: Array, weight: Weight, dtype: DType)
         return int8.matmul_few_rows(backend, y, x, weight)
     weight = int8.dequantized(backend, weight)
     for part in _parts(n_out, y.shape[1]):
-        gemm(backend.device, x, weight.operand[part].T, y[:, part])
+        tuned_gemm(backend, x, weight.operand[part].T, y[:, part])
     return y
 
 
@@ -86,9 +86,9 @@ def dense_backward(
     """Without a bias, dy may have the padded rows of `padded_dense`."""
     for part in _parts(weight.shape[0], dy.shape[1]):
         if dweight is not None:
-            gemm(backend.device, dy[:, part].T, x, dweight[part], add=not overwrite)
+            tuned_gemm(backend, dy[:, part].T, x, dweight[part], add=not overwrite)
         if dx is not None:
-            gemm(backend.device, dy[:, part], weight.operand[part], dx, add=part.start > 0)
+            tuned_gemm(backend, dy[:, part], weight.operand[part], dx, add=part.start > 0)
     if dbias is not None:  # tall tiles, for few atomic additions
         backend.launch_tiles(_bias_backward, dy.shape, dy, dbias, **row_tile(dy.shape[1], 64) | dict(ROWS=128))
 

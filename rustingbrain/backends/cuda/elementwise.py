@@ -1,12 +1,16 @@
 """Addition, SwiGLU and dropout."""
 
+from functools import partial
+
 import triton
 import triton.language as tl
 from triton.language import constexpr
 
 from ..operands import FLOAT32, Array
+from ..portable import NumpyBackend
 from ..portable.elementwise import DROPOUT_BITS, dropout_threshold
-from .launch import TritonBackend, cdiv, load_float32, my_tile, row_tile
+from .launch import TILE_ELEMENTS, TritonBackend, cdiv, load_float32, my_tile, row_tile
+from .tuner import Sample, random_array
 
 UNUSED_BITS = constexpr(32 - DROPOUT_BITS)
 
@@ -31,19 +35,29 @@ def one_minus_exp(x):
 
 
 @triton.jit
-def _gate_up_sigmoid(gates, inside, WIDTH):
+def gate_up_sigmoid(gates, inside, WIDTH):
     gate = load_float32(gates, inside)
     return gate, load_float32(gates + WIDTH, inside), sigmoid(gate)
 
 
 @triton.jit
-def _swiglu(gate_up, row_scale, y, n_rows, WIDTH: constexpr, ROWS: constexpr, BLOCK: constexpr):
-    row, column, inside = my_tile(n_rows, WIDTH, ROWS, BLOCK)
-    gate, up, opening = _gate_up_sigmoid(gate_up + row * (2 * WIDTH) + column, inside, WIDTH)
-    result = gate * opening * up
-    if row_scale is not None:
-        result *= load_float32(row_scale + row, row < n_rows)
-    tl.store(y + row * WIDTH + column, result, inside)
+def swiglu_gradients(dy, gate, up, opening):
+    silu = gate * opening
+    return dy * up * (opening + silu * (1 - opening)), dy * silu
+
+
+@triton.jit
+def _swiglu(gate_up, row_scale, y, n_rows, SPAN: constexpr, WIDTH: constexpr, ROWS: constexpr, BLOCK: constexpr):
+    """A program walks along SPAN columns: one BLOCK, or whole rows."""
+    row, first_columns, _ = my_tile(n_rows, WIDTH, ROWS, BLOCK)
+    for start in range(0, SPAN, BLOCK):
+        column = start + first_columns
+        inside = (row < n_rows) & (column < WIDTH)
+        gate, up, opening = gate_up_sigmoid(gate_up + row * (2 * WIDTH) + column, inside, WIDTH)
+        result = gate * opening * up
+        if row_scale is not None:
+            result *= load_float32(row_scale + row, row < n_rows)
+        tl.store(y + row * WIDTH + column, result, inside)
 
 
 @triton.jit
@@ -56,13 +70,14 @@ def _swiglu_backward(
     for start in range(0, WIDTH, BLOCK):
         column = start + first_columns
         inside, at = (row < n_rows) & (column < WIDTH), row * (2 * WIDTH) + column
-        gate, up, opening = _gate_up_sigmoid(gate_up + at, inside, WIDTH)
-        upstream, silu = load_float32(dy + row * WIDTH + column, inside), gate * opening
+        gate, up, opening = gate_up_sigmoid(gate_up + at, inside, WIDTH)
+        upstream = load_float32(dy + row * WIDTH + column, inside)
         if row_scale is not None:
-            dscale += upstream * silu * up
+            dscale += upstream * gate * opening * up
             upstream *= load_float32(row_scale + row, row < n_rows)
-        tl.store(dgate_up + at, upstream * up * (opening + silu * (1 - opening)), inside)
-        tl.store(dgate_up + at + WIDTH, upstream * silu, inside)
+        dgate, dup = swiglu_gradients(upstream, gate, up, opening)
+        tl.store(dgate_up + at, dgate, inside)
+        tl.store(dgate_up + at + WIDTH, dup, inside)
     if row_scale is not None:
         tl.store(drow_scale + row, tl.sum(dscale, 1, keep_dims=True), row < n_rows)
 
@@ -91,9 +106,30 @@ def add(backend: TritonBackend, a: Array, b: Array) -> Array:
 
 
 def swiglu(backend: TritonBackend, gate_up: Array, row_scale: Array | None = None) -> Array:
-    y = backend.empty((len(gate_up), gate_up.shape[1] // 2), gate_up.dtype)
-    backend.launch_tiles(_swiglu, y.shape, gate_up, row_scale, y)
-    return y
+    width, dtype = gate_up.shape[1] // 2, gate_up.dtype
+
+    def run(block: int, span: int, gate_up: Array, row_scale: Array | None) -> Array:
+        rows, tile = len(gate_up), row_tile(width, block)
+        y = backend.empty((rows, width), dtype)
+        grid = cdiv(rows, tile["ROWS"]), cdiv(width, span)
+        backend.launch(_swiglu, grid, gate_up, row_scale, y, rows, SPAN=span, **tile)
+        return y
+
+    if width <= TILE_ELEMENTS:
+        return run(width, width, gate_up, row_scale)
+
+    def sample() -> Sample:
+        arguments = random_array(dtype, 5, 2 * width), None if row_scale is None else random_array(FLOAT32, 5)
+        return Sample(arguments, (NumpyBackend().swiglu(*arguments),))
+
+    # On an H200, one tile a program ran at 40% of the backward's speed at a width of 3,072, which it does not divide.
+    configs = {
+        "whole rows": partial(run, TILE_ELEMENTS, width),
+        "whole rows, 512 at a time": partial(run, 512, width),
+        "one tile": partial(run, TILE_ELEMENTS, TILE_ELEMENTS),
+    }
+    name = f"swiglu, {dtype}, width {width}"
+    return backend.tuner.choose(name, len(gate_up), configs, sample, lambda: (gate_up, row_scale))(gate_up, row_scale)
 
 
 def swiglu_backward(

@@ -6,6 +6,7 @@ counts of rows are not, so that a new batch compiles nothing. Arithmetic is floa
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import triton
@@ -13,6 +14,7 @@ import triton.language as tl
 
 from . import compiler
 from .backend import CupyBackend
+from .cublaslt import CublasLt
 from .cudnn_attention import CudnnAttention
 from .device import Device, KernelError, first_line
 from .tuner import EveryCandidate, Tuner
@@ -73,6 +75,9 @@ def dot(a, b, total):
 
 
 class TritonBackend(CupyBackend):
+    in_fixed_step = False
+    """Whether the shapes of this call will come again and again."""
+
     def __init__(self, device: Device) -> None:
         super().__init__(device)
         compiler.suit_assembler_to(device.driver)
@@ -84,6 +89,21 @@ class TritonBackend(CupyBackend):
         self.tuner = Tuner(self)
         self._loaded: dict[compiler.Variant, Callable[[tuple, list], None]] = {}
         self._to_compile: list[compiler.Variant] | None = None
+
+    @cached_property
+    def cublaslt(self) -> CublasLt:
+        self.device.refuse_in_capture()
+        return CublasLt(self.device)
+
+    def repeatable(self, step: Callable[..., None]) -> Callable[..., None]:
+        def fixed_step(*inputs: Any) -> None:
+            self.in_fixed_step = True
+            try:
+                step(*inputs)
+            finally:
+                self.in_fixed_step = False
+
+        return super().repeatable(fixed_step)
 
     def launch(
         self, kernel: Any, grid: tuple[int, ...], *arguments: Any, warps: int = 4, stages: int = 1, **constants: Any

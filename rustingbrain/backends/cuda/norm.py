@@ -1,13 +1,18 @@
 """Residual addition with RMSNorm. A tile holds whole rows, so each array is read or written once."""
 
+from functools import partial
+
 import triton
 import triton.language as tl
 from triton.language import constexpr
 
 from ..operands import FLOAT32, Array
+from ..portable import NumpyBackend
 from .launch import TritonBackend, cdiv, load_float32, my_tile, row_tile
+from .tuner import Sample, random_array
 
-PROGRAMS_PER_MULTIPROCESSOR = 4
+PROGRAMS_PER_MULTIPROCESSOR = (8, 16, 4)
+"""For the backward. More programs keep more loads in flight, and make more atomic additions."""
 
 
 @triton.jit
@@ -36,11 +41,13 @@ def _rms_norm_backward(
         inside, at = (row < n_rows) & (column < WIDTH), row * WIDTH + column
         row_scale = load_float32(scale + row, row < n_rows)
         upstream, unit = load_float32(dy + at, inside), load_float32(total + at, inside) * row_scale
+        if dtotal is not None:  # before the sum, whose barrier the load could not pass
+            passed_by = load_float32(dtotal + at, inside)
         dgains += upstream * unit
         dunit = upstream * load_float32(gain + column, column < WIDTH)
         result = (dunit - unit * (tl.sum(dunit * unit, 1, keep_dims=True) / WIDTH)) * row_scale
         if dtotal is not None:
-            result += load_float32(dtotal + at, inside)
+            result += passed_by
         tl.store(dx + at, result, inside)
     if dgain is not None:
         tl.atomic_add(dgain + column, tl.sum(dgains, 0, keep_dims=True), column < WIDTH, sem="relaxed")
@@ -64,8 +71,34 @@ def rms_norm_backward(
     gain: Array,
     dgain: Array | None,
 ) -> Array:
+    (rows, width), dtype = total.shape, total.dtype
+
+    def sample() -> Sample:
+        x, gain = random_array(dtype, 2, 37, width), random_array(FLOAT32, width)
+        arguments = x[0], None if dtotal is None else x[1], x[1], random_array(FLOAT32, 37), gain
+        wanted = NumpyBackend().rms_norm_backward(*arguments, None)
+        return Sample((*arguments, None if dgain is None else gain), (wanted,))
+
+    def timed() -> tuple[Array | None, ...]:
+        return dy, dtotal, total, scale, gain, None if dgain is None else backend.zeros((width,))
+
+    configs = {f"{n} programs an SM": partial(_backward, backend, n) for n in PROGRAMS_PER_MULTIPROCESSOR}
+    run = backend.tuner.choose(f"rms_norm_backward, {dtype}, width {width}", rows, configs, sample, timed)
+    return run(dy, dtotal, total, scale, gain, dgain)
+
+
+def _backward(
+    backend: TritonBackend,
+    programs_each: int,
+    dy: Array,
+    dtotal: Array | None,
+    total: Array,
+    scale: Array,
+    gain: Array,
+    dgain: Array | None,
+) -> Array:
     dx, (rows, width) = backend.empty(total.shape, total.dtype), total.shape
     tile = row_tile(width, width)
-    programs = min(cdiv(rows, tile["ROWS"]), PROGRAMS_PER_MULTIPROCESSOR * backend.device.card.multiprocessors)
+    programs = min(cdiv(rows, tile["ROWS"]), programs_each * backend.device.card.multiprocessors)
     backend.launch(_rms_norm_backward, (programs,), dy, dtotal, total, scale, gain, dx, dgain, rows, **tile)
     return dx

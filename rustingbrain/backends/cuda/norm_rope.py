@@ -10,9 +10,11 @@ import triton
 import triton.language as tl
 from triton.language import constexpr
 
-from ..operands import Array, Heads, QkNorm
+from ..base import Backend
+from ..operands import E5M2, Array, Float8, Heads, QkNorm, Scale
 from ..overrides import runs
 from ..portable import PortableBackend
+from .float8 import empty_float8, outputs, store_float8, to_float8
 from .launch import TILE_ELEMENTS, TritonBackend, cdiv, load_float32, power_of_two
 from .norm import rms_norm, rms_norm_backward
 from .rope import rope
@@ -87,19 +89,21 @@ def _norm_rope(
 
 @triton.jit
 def _norm_rope_backward(
-    dqkv, kept, q_gain, k_gain, eps, positions, table, dbias, dq_gain, dk_gain, n_rows,
+    dqkv, kept, q_gain, k_gain, eps, positions, table, dbias, dq_gain, dk_gain, codes, transposed, slot, n_rows,
+    IS_E5M2: constexpr,
     HEADS: constexpr, KV_HEADS: constexpr, COVERED: constexpr, HALF: constexpr, ROWS: constexpr, PAIRS: constexpr,
 ):  # fmt: skip
     """A program takes many tiles of its head, and adds to the parameters' gradients once at the end."""
     head = tl.program_id(0) % COVERED
     pair = tl.arange(0, PAIRS)[None, :]
     column = head * (2 * HALF) + pair
+    width: constexpr = (HEADS + 2 * KV_HEADS) * 2 * HALF
     dbias_a, dbias_b = tl.zeros([ROWS, PAIRS], tl.float32), tl.zeros([ROWS, PAIRS], tl.float32)
     dgain_a, dgain_b = tl.zeros([ROWS, PAIRS], tl.float32), tl.zeros([ROWS, PAIRS], tl.float32)
     for start in range(tl.program_id(0) // COVERED * ROWS, n_rows, tl.num_programs(0) // COVERED * ROWS):
         row = start + tl.arange(0, ROWS)[:, None].to(tl.int64)
         inside = (row < n_rows) & (pair < HALF)
-        at = dqkv + row * ((HEADS + 2 * KV_HEADS) * 2 * HALF) + column
+        at = dqkv + row * width + column
         da, db = _halves(at, inside, HALF)
         if head < HEADS + KV_HEADS:
             cos, sin = _cos_sin(positions, table, row, n_rows, pair, inside, HALF)
@@ -117,8 +121,12 @@ def _norm_rope_backward(
                 along = tl.sum(da * a + db * b, 1, keep_dims=True) / (2 * HALF)
                 da = (da - a * along) * scale
                 db = (db - b * along) * scale
-            tl.debug_barrier()
-            _store_halves(at, inside, HALF, da, db)
+            if codes is None:
+                tl.debug_barrier()
+                _store_halves(at, inside, HALF, da, db)
+        if codes is not None:
+            store_float8(da, codes, transposed, slot, row, column, pair < HALF, n_rows, width, IS_E5M2)
+            store_float8(db, codes, transposed, slot, row, column + HALF, pair < HALF, n_rows, width, IS_E5M2)
         dbias_a += da
         dbias_b += db
     if dbias is not None:
@@ -177,8 +185,38 @@ def norm_rope_backward(
     if not runs(backend, rope, rms_norm_backward):
         PortableBackend.norm_rope_backward(backend, dqkv, kept, norm, positions, table, heads, *gradients)
         return
-    rows, options = len(dqkv), _options(heads, with_values=dbias is not None)
+    _launch_backward(backend, heads, None, dqkv, kept, *_norm_arguments(norm), positions, table, *gradients)
+
+
+def norm_rope_backward_float8(
+    backend: TritonBackend,
+    dqkv: Array,
+    kept: Array | None,
+    norm: QkNorm | None,
+    positions: Array,
+    table: Array,
+    heads: Heads,
+    dbias: Array | None,
+    dq_gain: Array | None,
+    dk_gain: Array | None,
+    float8: Scale,
+) -> Float8:
+    gradients = dbias, dq_gain, dk_gain
+    if not runs(backend, rope, rms_norm_backward, norm_rope_backward, to_float8):
+        return Backend.norm_rope_backward_float8(backend, dqkv, kept, norm, positions, table, heads, *gradients, float8)
+    result = empty_float8(backend, dqkv.shape, float8)
+    _launch_backward(backend, heads, result, dqkv, kept, *_norm_arguments(norm), positions, table, *gradients)
+    return result
+
+
+def _launch_backward(backend: TritonBackend, heads: Heads, result: Float8 | None, *arguments: Any) -> None:
+    dqkv, *_, dbias, _, _ = arguments
+    rows, options = len(dqkv), _options(heads, with_values=dbias is not None or result is not None)
+    options["IS_E5M2"] = result is not None and result.scale.dtype == E5M2
+    if result:
+        options |= dict(ROWS=max(options["ROWS"], 32), warps=8)
     programs = PROGRAMS_PER_MULTIPROCESSOR * backend.device.card.multiprocessors
     programs_per_head = min(cdiv(rows, options["ROWS"]), cdiv(programs, options["COVERED"]))
-    arguments = dqkv, kept, *_norm_arguments(norm), positions, table, *gradients, rows
-    backend.launch(_norm_rope_backward, (programs_per_head * options["COVERED"],), *arguments, **options)
+    float8 = outputs(result) if result else (None, None, None)
+    grid = (programs_per_head * options["COVERED"],)
+    backend.launch(_norm_rope_backward, grid, *arguments, *float8, rows, **options)

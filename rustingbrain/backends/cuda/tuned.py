@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from . import activations, copies, elementwise, experts, loss, norm, routing, sampling, update
+from . import activations, copies, elementwise, experts, float8, loss, norm, routing, sampling, tuned_gemm, update
 from . import attention as attention_kernels
 from . import dense as dense_kernels
 from . import lora as lora_kernels
@@ -16,13 +16,15 @@ from .footprint import CudaFootprint
 from .launch import TritonBackend
 from .verifier import Verifier, guard_kernels
 
+OLDEST_FLOAT8 = 89
+
 
 @guard_kernels
 class CudaBackend(TritonBackend):
     """cuBLAS for dense products, and Triton for all the rest."""
 
     name = "cuda"
-    precisions = ("float32", "bfloat16")
+    precisions: tuple[str, ...] = ("float32", "bfloat16")
     best_precision = "bfloat16"
     verify = True
     overwrites_gradients = True
@@ -80,6 +82,15 @@ class CudaBackend(TritonBackend):
 
     sample = sampling.sample
 
+    to_float8 = float8.to_float8
+    float8_matmul = tuned_gemm.float8_matmul
+    update_scales = float8.update_scales
+    rms_norm_float8 = float8.rms_norm_float8
+    rms_norm_backward_float8 = float8.rms_norm_backward_float8
+    swiglu_float8 = float8.swiglu_float8
+    swiglu_backward_float8 = float8.swiglu_backward_float8
+    norm_rope_backward_float8 = norm_rope_kernels.norm_rope_backward_float8
+
     clip_gradient = update.clip_gradient
     sgd = update.sgd
     adamw = update.adamw
@@ -89,6 +100,8 @@ class CudaBackend(TritonBackend):
 
     def __init__(self, device: Device) -> None:
         super().__init__(device)
+        if device.card.capability >= OLDEST_FLOAT8:
+            self.precisions += ("float8",)
         self.footprint = CudaFootprint(device)
         self.verifier = Verifier(device, self.versions)
         self.kernel_path = "cuBLAS and Triton kernels"

@@ -61,6 +61,7 @@ class Tuner:
     def __init__(self, backend: CupyBackend) -> None:
         # Not the backend itself: that would be a cycle, and delay the return of its memory.
         self._device, self._versions, self._spent = backend.device, backend.versions, 0.0
+        self._announced: set[str] = set()
 
     @cached_property
     def path(self) -> Path:
@@ -94,8 +95,10 @@ class Tuner:
         sample: Callable[[], Sample],
         timed: Callable[[], tuple[Any, ...]] | None,
     ) -> None:
-        if timed:
-            print(f"Tuning for this card, once: {key}", file=sys.stderr, flush=True)
+        kernel = key.partition(",")[0]
+        if timed and kernel not in self._announced:
+            self._announced.add(kernel)
+            print(f"Tuning for this card, once: {kernel}", file=sys.stderr, flush=True)
         started, cut_short = time.monotonic() - self._spent, False
         small, arguments = sample(), timed() if timed else None
         seconds: dict[str, float] = {}
@@ -126,7 +129,7 @@ class Tuner:
 
     def _verify(self, candidate: Candidate, sample: Sample) -> None:
         found = candidate(*(self._device.copy_in(x) if isinstance(x, np.ndarray) else x for x in sample.arguments))
-        narrow = any(getattr(x, "dtype", None) == BFLOAT16 for x in sample.arguments)
+        narrow = any(getattr(x, "dtype", None) in (BFLOAT16, np.int8) for x in sample.arguments)
         for array, wanted in zip(found if isinstance(found, tuple) else (found,), sample.results, strict=True):
             wanted = wanted.astype(np.float64)
             error = np.linalg.norm(array.get().astype(np.float64) - wanted) / np.linalg.norm(wanted)

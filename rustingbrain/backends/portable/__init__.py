@@ -1,14 +1,15 @@
 """Every kernel in plain array code, run by NumPy or by CuPy: the specification, and the oracle of the parity tests."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from ..base import Backend
-from ..operands import Array
+from ..operands import Array, DType
 from . import attention as attention_kernels
 from . import dense as dense_kernels
-from . import elementwise, experts, loss, norm, routing, sampling, update
+from . import elementwise, experts, float8, loss, norm, routing, sampling, update
 from . import lora as lora_kernels
 from . import rope as rope_kernels
 
@@ -16,7 +17,7 @@ from . import rope as rope_kernels
 class PortableBackend(Backend):
     """All the kernels, each a function in the file of its operation. A subclass adds the memory that they run on."""
 
-    precisions: tuple[str, ...] = ("float32", "bfloat16", "float64")
+    precisions: tuple[str, ...] = ("float32", "bfloat16", "float8", "float64")
 
     matmul = dense_kernels.matmul
     dense = dense_kernels.dense
@@ -59,11 +60,21 @@ class PortableBackend(Backend):
 
     sample = sampling.sample
 
+    to_float8 = float8.to_float8
+    from_float8 = float8.from_float8
+    float8_matmul = float8.float8_matmul
+    update_scales = float8.update_scales
+
     clip_gradient = update.clip_gradient
     sgd = update.sgd
     adamw = update.adamw
     muon = update.muon
     update_bytes = update.update_bytes
+
+    @cached_property
+    def float8_tables(self) -> dict[DType, list[Array]]:
+        """Copied to the device on first use."""
+        return {}
 
 
 class NumpyBackend(PortableBackend):

@@ -10,6 +10,7 @@ import types
 from collections import Counter
 from contextlib import contextmanager
 
+import ml_dtypes
 import numpy as np
 import triton
 import triton.language as tl
@@ -17,7 +18,7 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 
 from rustingbrain.backends.cuda.compiler import ALIGNED, POINTERS
-from rustingbrain.backends.operands import BFLOAT16
+from rustingbrain.backends.operands import BFLOAT16, E4M3, E5M2
 
 from .arrays import DeviceArray
 from .gpu import POISON, Fault
@@ -69,6 +70,14 @@ class StrictBuilder(interpreter.InterpreterBuilder):
         if dst_type.scalar.is_bf16():
             return TensorHandle(src.data.astype(BFLOAT16).view(np.uint16), tl.bfloat16)
         return super().cast_impl(_widened(src), dst_type)
+
+    def create_fp_to_fp(self, src, dst_type, rounding_mode):
+        """A card rounds to the nearest even FP8 code and saturates, where the interpreter does neither."""
+        if not dst_type.scalar.is_fp8():
+            return super().create_fp_to_fp(src, dst_type, rounding_mode)
+        dtype = E4M3 if dst_type.scalar.is_fp8e4nv() else E5M2
+        largest = float(ml_dtypes.finfo(dtype).max)
+        return TensorHandle(src.data.clip(-largest, largest).astype(dtype).view(np.uint8), dst_type.scalar)
 
     def binary_op(self, lhs, rhs, op):
         if lhs.dtype.scalar.is_bf16():
