@@ -22,10 +22,10 @@ def _copy(source, target, ADD: constexpr, SIZE: constexpr, BLOCK: constexpr):
 @triton.jit
 def _sum(x, total, size, BLOCK: constexpr):
     """One program, since it sums a step's losses and no more."""
-    sums = tl.zeros([BLOCK], tl.float32)
-    for start in range(0, size, BLOCK):
-        at = start + tl.arange(0, BLOCK)
-        sums += load_float32(x + at, at < size)
+    at = size // BLOCK * BLOCK + tl.arange(0, BLOCK)
+    sums = load_float32(x + at, at < size)
+    for block in range(size // BLOCK):  # whole blocks need no mask, and so load vectors
+        sums += tl.load(x + block * BLOCK + tl.arange(0, BLOCK))
     tl.store(total, tl.sum(sums))
 
 
