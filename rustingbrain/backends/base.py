@@ -24,7 +24,8 @@ from .operands import (
     Heads,
     Int8Weight,
     Lora,
-    QkNorm,
+    NormRope,
+    NormRopeGradients,
     RouterLoss,
     Routing,
     Sampling,
@@ -299,34 +300,14 @@ class Backend(ABC):
     ) -> Array: ...
 
     @abstractmethod
-    def norm_rope(
-        self,
-        qkv: Array,
-        bias: Array | None,
-        norm: QkNorm | None,
-        positions: Array,
-        table: Array,
-        heads: Heads,
-        keep: bool,
-    ) -> Array | None:
-        """Adds the wide bias [width], normalises query and key heads and applies `rope`, all in place.
+    def norm_rope(self, qkv: Array, op: NormRope, keep: bool) -> Array | None:
+        """Adds the bias, normalises query and key heads and applies `rope`, all in place.
 
         With a norm and `keep`, it returns what the backward needs: the queries and keys as the norm got them.
         """
 
     @abstractmethod
-    def norm_rope_backward(
-        self,
-        dqkv: Array,
-        kept: Array | None,
-        norm: QkNorm | None,
-        positions: Array,
-        table: Array,
-        heads: Heads,
-        dbias: Array | None,
-        dq_gain: Array | None,
-        dk_gain: Array | None,
-    ) -> None:
+    def norm_rope_backward(self, dqkv: Array, kept: Array | None, op: NormRope, gradients: NormRopeGradients) -> None:
         """Overwrites dqkv with the gradient of the input."""
 
     def append_kv(self, qkv: Array, positions: Array, table: Array, cache: Array, heads: Heads) -> None:
@@ -486,21 +467,11 @@ class Backend(ABC):
         return self.to_float8(self.swiglu_backward(dy, gate_up, None)[0], float8)
 
     def norm_rope_backward_float8(
-        self,
-        dqkv: Array,
-        kept: Array | None,
-        norm: QkNorm | None,
-        positions: Array,
-        table: Array,
-        heads: Heads,
-        dbias: Array | None,
-        dq_gain: Array | None,
-        dk_gain: Array | None,
-        float8: Scale,
+        self, dqkv: Array, kept: Array | None, op: NormRope, gradients: NormRopeGradients, float8: Scale
     ) -> Float8:
         """It leaves dqkv as it is."""
         dqkv = dqkv.copy()
-        self.norm_rope_backward(dqkv, kept, norm, positions, table, heads, dbias, dq_gain, dk_gain)
+        self.norm_rope_backward(dqkv, kept, op, gradients)
         return self.to_float8(dqkv, float8)
 
     # Update. Each one leaves flat.accumulated zero and flat.rounded current, and changes nothing else if skipped.

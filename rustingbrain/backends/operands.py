@@ -176,12 +176,21 @@ class Heads:
 
 
 @dataclass(frozen=True)
-class QkNorm:
-    """RMSNorm of each query head and each key head. The gains are wide [head_dim]."""
+class NormRope:
+    """The way from the Q/K/V projection to attention: a bias, an RMSNorm of each query and key head, and RoPE."""
 
-    q_gain: Array
-    k_gain: Array
-    eps: float
+    heads: Heads
+    positions: Array
+    table: Array
+    bias: Array | None = None
+    """Wide [width]."""
+    gains: tuple[Array, Array] | None = None
+    """Wide [head_dim], for queries and for keys. Without them there is no norm."""
+    eps: float = 0.0
+
+
+NormRopeGradients = tuple[Array | None, Array | None, Array | None]
+"""Of the bias, the queries' gain and the keys' gain."""
 
 
 @dataclass(frozen=True)

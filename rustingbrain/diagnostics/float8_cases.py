@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..backends import Backend
-from ..backends.operands import E4M3, E5M2, FLOAT32, DType, Float8, Heads, QkNorm, Scale
+from ..backends.operands import E4M3, E5M2, FLOAT32, DType, Float8, Heads, NormRope, Scale
 from .cases import cases, rope_table
 from .rig import Rig
 
@@ -63,7 +63,8 @@ def _compare_fused(rig: Rig, name: str, dtype: DType, operands: Any) -> None:
         results = kernel(backend, *given, _scale(rig, dtype))
         results = results if isinstance(results, tuple) else (results,)
         decoded += [_values(rig, x) for x in results if isinstance(x, Float8)]
-    rig.keep(**{f"array {i}": x for i, x in enumerate([*given, *results]) if hasattr(x, "strides")})
+    members = [x for value in (*given, *results) for x in (value if isinstance(value, tuple) else [value])]
+    rig.keep(**{f"array {i}": x for i, x in enumerate(members) if hasattr(x, "strides")})
     for part, wanted in decoded[0].items():
         rig.results[part] = 1 + (decoded[1][part] - wanted) / np.sqrt(np.square(wanted).mean())
 
@@ -99,13 +100,11 @@ def _norm_rope_backward_float8(rig: Rig, rows: int, heads: Heads, norm: bool) ->
     def operands() -> tuple[Any, ...]:
         dqkv = rig.array("dqkv", rows, heads.width)
         if not norm:
-            return dqkv, None, None, positions, table, heads, None, None, None
+            return dqkv, None, NormRope(heads, positions, table), (None, None, None)
         q, k, dq, dk = (rig.array(name, heads.head_dim, wide=True) for name in ("q", "k", "dq", "dk"))
-        kept, dbias = (
-            rig.array("kept", rows, heads.q_width + heads.kv_width),
-            rig.array("dbias", heads.width, wide=True),
-        )
-        return dqkv, kept, QkNorm(q, k, 0.1), positions, table, heads, dbias, dq, dk
+        kept = rig.array("kept", rows, heads.q_width + heads.kv_width)
+        dbias = rig.array("dbias", heads.width, wide=True)
+        return dqkv, kept, NormRope(heads, positions, table, None, (q, k), 0.1), (dbias, dq, dk)
 
     _compare_fused(rig, "norm_rope_backward_float8", E5M2, operands)
 

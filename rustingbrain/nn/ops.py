@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ..backends.operands import Array, Heads, QkNorm, RouterLoss, Routing
+from ..backends.operands import Array, Heads, NormRope, RouterLoss, Routing
 from . import float8
 from .lora import Adapter
 from .module import Parameter
@@ -170,14 +170,15 @@ def norm_rope(
 ) -> Tensor:
     """`rope` after a bias, and after an RMSNorm of each query and key head with these two gains."""
     run = qkv.run
-    norm = QkNorm(gains[0].value, gains[1].value, eps) if gains else None
+    gain_values = (gains[0].value, gains[1].value) if gains else None
+    op = NormRope(heads, positions, table, bias.value if bias else None, gain_values, eps)
     parameters = bias, *(gains or (None, None))
-    kept = run.backend.norm_rope(qkv.data, bias.value if bias else None, norm, positions, table, heads, run.training)
+    kept = run.backend.norm_rope(qkv.data, op, run.training)
     gradient_scale = qkv.gradient_scale
 
     def backward(dqkv: Array) -> tuple[Array]:
         dbias, dq_gain, dk_gain = map(run.gradient, parameters)
-        operands = dqkv, kept, norm, positions, table, heads, dbias, dq_gain, dk_gain
+        operands = dqkv, kept, op, (dbias, dq_gain, dk_gain)
         if gradient_scale:
             return (run.backend.norm_rope_backward_float8(*operands, gradient_scale),)
         run.backend.norm_rope_backward(*operands)

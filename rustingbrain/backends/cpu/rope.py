@@ -3,14 +3,14 @@
 import math
 from typing import TYPE_CHECKING
 
-from ..operands import FLOAT32, Array, Heads, QkNorm
+from ..operands import FLOAT32, Array, Heads, NormRope, NormRopeGradients
 from ..overrides import runs
 from ..portable import PortableBackend
 from .launch import kernel
 from .norm import rms_norm, rms_norm_backward
 from .simd import at, load, splat, store, sum_lanes
 from .target import LANES
-from .tasks import by_rows, or_no_rows, or_nothing, row_tasks, task_rows
+from .tasks import NOTHING, by_rows, or_no_rows, or_nothing, row_tasks, task_rows
 
 if TYPE_CHECKING:
     from . import CpuBackend
@@ -121,50 +121,32 @@ def rope(
     by_rows(backend.threads, _rope, qkv, positions, table, heads.n_heads + heads.n_kv_heads, -1.0 if inverse else 1.0)
 
 
-def _gains_and_eps(norm: QkNorm | None) -> tuple[tuple[Array, Array], float]:
-    return ((norm.q_gain, norm.k_gain), float(norm.eps)) if norm else ((or_nothing(None), or_nothing(None)), 1.0)
+def _gains_and_eps(op: NormRope) -> tuple[tuple[Array, Array], float]:
+    return (op.gains, float(op.eps)) if op.gains else ((NOTHING, NOTHING), 1.0)
 
 
-def norm_rope(
-    backend: "CpuBackend",
-    qkv: Array,
-    bias: Array | None,
-    norm: QkNorm | None,
-    positions: Array,
-    table: Array,
-    heads: Heads,
-    keep: bool,
-) -> Array | None:
+def norm_rope(backend: "CpuBackend", qkv: Array, op: NormRope, keep: bool) -> Array | None:
     if not runs(backend, rope, rms_norm):
-        return PortableBackend.norm_rope(backend, qkv, bias, norm, positions, table, heads, keep)
-    kept = backend.empty((len(qkv), heads.q_width + heads.kv_width), qkv.dtype) if norm and keep else None
-    operands = or_nothing(bias), *_gains_and_eps(norm), positions, table
+        return PortableBackend.norm_rope(backend, qkv, op, keep)
+    heads = op.heads
+    kept = backend.empty((len(qkv), heads.q_width + heads.kv_width), qkv.dtype) if op.gains and keep else None
+    operands = or_nothing(op.bias), *_gains_and_eps(op), op.positions, op.table
     n_rotated = heads.n_heads + heads.n_kv_heads
     by_rows(backend.threads, _norm_rope, qkv, *operands, heads.n_heads, n_rotated, or_no_rows(kept, qkv))
     return kept
 
 
 def norm_rope_backward(
-    backend: "CpuBackend",
-    dqkv: Array,
-    kept: Array | None,
-    norm: QkNorm | None,
-    positions: Array,
-    table: Array,
-    heads: Heads,
-    dbias: Array | None,
-    dq_gain: Array | None,
-    dk_gain: Array | None,
+    backend: "CpuBackend", dqkv: Array, kept: Array | None, op: NormRope, gradients: NormRopeGradients
 ) -> None:
-    gradients = dbias, dq_gain, dk_gain
     if not runs(backend, rms_norm_backward):
-        PortableBackend.norm_rope_backward(backend, dqkv, kept, norm, positions, table, heads, *gradients)
+        PortableBackend.norm_rope_backward(backend, dqkv, kept, op, gradients)
         return
-    backend.rope(dqkv, positions, table, heads, inverse=True)
-    n, width = heads.head_dim, heads.width
+    backend.rope(dqkv, op.positions, op.table, op.heads, inverse=True)
+    n, width = op.heads.head_dim, op.heads.width
     size = max(row_tasks(dqkv)[1], MIN_ROWS_PER_SUM)
     sums = backend.empty((-(-len(dqkv) // size), width + 2 * n), FLOAT32)
-    operands = or_no_rows(kept, dqkv), *_gains_and_eps(norm), heads.n_heads, n
+    operands = or_no_rows(kept, dqkv), *_gains_and_eps(op), op.heads.n_heads, n
     _norm_bias_backward(backend.threads, len(sums), size, dqkv, *operands, sums)
     for gradient, columns in zip(gradients, (slice(width), slice(width, -n), slice(-n, None)), strict=True):
         if gradient is not None:

@@ -11,7 +11,7 @@ import triton.language as tl
 from triton.language import constexpr
 
 from ..base import Backend
-from ..operands import E5M2, Array, Float8, Heads, QkNorm, Scale
+from ..operands import E5M2, Array, Float8, Heads, NormRope, NormRopeGradients, Scale
 from ..overrides import runs
 from ..portable import PortableBackend
 from .float8 import empty_float8, outputs, store_float8, to_float8
@@ -146,72 +146,45 @@ def _options(heads: Heads, with_values: bool) -> dict[str, Any]:
     return shape | dict(ROWS=cdiv(TILE_ELEMENTS, 2 * pairs), PAIRS=pairs)
 
 
-def _norm_arguments(norm: QkNorm | None) -> tuple[Array | None, Array | None, float]:
-    return (norm.q_gain, norm.k_gain, float(norm.eps)) if norm else (None, None, 0.0)
+def _norm_and_angles(op: NormRope) -> tuple[Any, ...]:
+    """The kernels' parameters from q_gain to table."""
+    return *(op.gains or (None, None)), float(op.eps), op.positions, op.table
 
 
-def norm_rope(
-    backend: TritonBackend,
-    qkv: Array,
-    bias: Array | None,
-    norm: QkNorm | None,
-    positions: Array,
-    table: Array,
-    heads: Heads,
-    keep: bool,
-) -> Array | None:
+def norm_rope(backend: TritonBackend, qkv: Array, op: NormRope, keep: bool) -> Array | None:
     if not runs(backend, rope, rms_norm):
-        return PortableBackend.norm_rope(backend, qkv, bias, norm, positions, table, heads, keep)
-    rows, options = len(qkv), _options(heads, with_values=bias is not None)
-    kept = backend.empty((rows, heads.q_width + heads.kv_width), qkv.dtype) if norm and keep else None
+        return PortableBackend.norm_rope(backend, qkv, op, keep)
+    rows, options = len(qkv), _options(op.heads, with_values=op.bias is not None)
+    kept = backend.empty((rows, op.heads.q_width + op.heads.kv_width), qkv.dtype) if op.gains and keep else None
     grid = (cdiv(rows, options["ROWS"]) * options["COVERED"],)
-    backend.launch(_norm_rope, grid, qkv, bias, *_norm_arguments(norm), positions, table, kept, rows, **options)
+    backend.launch(_norm_rope, grid, qkv, op.bias, *_norm_and_angles(op), kept, rows, **options)
     return kept
 
 
 def norm_rope_backward(
-    backend: TritonBackend,
-    dqkv: Array,
-    kept: Array | None,
-    norm: QkNorm | None,
-    positions: Array,
-    table: Array,
-    heads: Heads,
-    dbias: Array | None,
-    dq_gain: Array | None,
-    dk_gain: Array | None,
+    backend: TritonBackend, dqkv: Array, kept: Array | None, op: NormRope, gradients: NormRopeGradients
 ) -> None:
-    gradients = dbias, dq_gain, dk_gain
-    if not runs(backend, rope, rms_norm_backward):
-        PortableBackend.norm_rope_backward(backend, dqkv, kept, norm, positions, table, heads, *gradients)
-        return
-    _launch_backward(backend, heads, None, dqkv, kept, *_norm_arguments(norm), positions, table, *gradients)
+    if runs(backend, rope, rms_norm_backward):
+        _launch_backward(backend, dqkv, kept, op, gradients, None)
+    else:
+        PortableBackend.norm_rope_backward(backend, dqkv, kept, op, gradients)
 
 
 def norm_rope_backward_float8(
-    backend: TritonBackend,
-    dqkv: Array,
-    kept: Array | None,
-    norm: QkNorm | None,
-    positions: Array,
-    table: Array,
-    heads: Heads,
-    dbias: Array | None,
-    dq_gain: Array | None,
-    dk_gain: Array | None,
-    float8: Scale,
+    backend: TritonBackend, dqkv: Array, kept: Array | None, op: NormRope, gradients: NormRopeGradients, float8: Scale
 ) -> Float8:
-    gradients = dbias, dq_gain, dk_gain
     if not runs(backend, rope, rms_norm_backward, norm_rope_backward, to_float8):
-        return Backend.norm_rope_backward_float8(backend, dqkv, kept, norm, positions, table, heads, *gradients, float8)
+        return Backend.norm_rope_backward_float8(backend, dqkv, kept, op, gradients, float8)
     result = empty_float8(backend, dqkv.shape, float8)
-    _launch_backward(backend, heads, result, dqkv, kept, *_norm_arguments(norm), positions, table, *gradients)
+    _launch_backward(backend, dqkv, kept, op, gradients, result)
     return result
 
 
-def _launch_backward(backend: TritonBackend, heads: Heads, result: Float8 | None, *arguments: Any) -> None:
-    dqkv, *_, dbias, _, _ = arguments
-    rows, options = len(dqkv), _options(heads, with_values=dbias is not None or result is not None)
+def _launch_backward(
+    backend: TritonBackend, dqkv: Array, kept: Array, op: NormRope, gradients: NormRopeGradients, result: Float8 | None
+) -> None:
+    dbias, *_ = gradients
+    rows, options = len(dqkv), _options(op.heads, with_values=dbias is not None or result is not None)
     options["IS_E5M2"] = result is not None and result.scale.dtype == E5M2
     if result:
         options |= dict(ROWS=max(options["ROWS"], 32), warps=8)
@@ -219,4 +192,4 @@ def _launch_backward(backend: TritonBackend, heads: Heads, result: Float8 | None
     programs_per_head = min(cdiv(rows, options["ROWS"]), cdiv(programs, options["COVERED"]))
     float8 = outputs(result) if result else (None, None, None)
     grid = (programs_per_head * options["COVERED"],)
-    backend.launch(_norm_rope_backward, grid, *arguments, *float8, rows, **options)
+    backend.launch(_norm_rope_backward, grid, dqkv, kept, *_norm_and_angles(op), *gradients, *float8, rows, **options)

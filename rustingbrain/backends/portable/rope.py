@@ -1,7 +1,7 @@
 """What happens to queries, keys and values between their projection and attention."""
 
 from ..base import Backend
-from ..operands import Array, Heads, QkNorm
+from ..operands import Array, Heads, NormRope, NormRopeGradients
 
 
 def rope(backend: Backend, qkv: Array, positions: Array, table: Array, heads: Heads, inverse: bool = False) -> None:
@@ -21,45 +21,28 @@ def _one_head_a_row(backend: Backend, x: Array, heads: Heads) -> Array:
     return backend.xp.ascontiguousarray(x).reshape(-1, heads.head_dim)
 
 
-def norm_rope(
-    backend: Backend,
-    qkv: Array,
-    bias: Array | None,
-    norm: QkNorm | None,
-    positions: Array,
-    table: Array,
-    heads: Heads,
-    keep: bool,
-) -> Array | None:
-    if bias is not None:
-        qkv[...] = backend.widen(qkv) + bias
-    kept = qkv[:, : heads.q_width + heads.kv_width].copy() if norm and keep else None
-    if norm:
-        for columns, gain in zip(_query_and_key_columns(heads), (norm.q_gain, norm.k_gain), strict=True):
+def norm_rope(backend: Backend, qkv: Array, op: NormRope, keep: bool) -> Array | None:
+    heads = op.heads
+    if op.bias is not None:
+        qkv[...] = backend.widen(qkv) + op.bias
+    kept = qkv[:, : heads.q_width + heads.kv_width].copy() if op.gains and keep else None
+    if op.gains:
+        for columns, gain in zip(_query_and_key_columns(heads), op.gains, strict=True):
             x = _one_head_a_row(backend, qkv[:, columns], heads)
-            qkv[:, columns] = backend.rms_norm(x, None, gain, norm.eps)[1].reshape(len(qkv), -1)
-    backend.rope(qkv, positions, table, heads)
+            qkv[:, columns] = backend.rms_norm(x, None, gain, op.eps)[1].reshape(len(qkv), -1)
+    backend.rope(qkv, op.positions, op.table, heads)
     return kept
 
 
 def norm_rope_backward(
-    backend: Backend,
-    dqkv: Array,
-    kept: Array | None,
-    norm: QkNorm | None,
-    positions: Array,
-    table: Array,
-    heads: Heads,
-    dbias: Array | None,
-    dq_gain: Array | None,
-    dk_gain: Array | None,
+    backend: Backend, dqkv: Array, kept: Array | None, op: NormRope, gradients: NormRopeGradients
 ) -> None:
-    backend.rope(dqkv, positions, table, heads, inverse=True)
-    if norm and kept is not None:
-        parts = zip(_query_and_key_columns(heads), (norm.q_gain, norm.k_gain), (dq_gain, dk_gain), strict=True)
-        for columns, gain, dgain in parts:
-            x, dy = (_one_head_a_row(backend, array[:, columns], heads) for array in (kept, dqkv))
-            scale = backend.rms_norm(x, None, gain, norm.eps)[2]
+    dbias, *dgains = gradients
+    backend.rope(dqkv, op.positions, op.table, op.heads, inverse=True)
+    if op.gains and kept is not None:
+        for columns, gain, dgain in zip(_query_and_key_columns(op.heads), op.gains, dgains, strict=True):
+            x, dy = (_one_head_a_row(backend, array[:, columns], op.heads) for array in (kept, dqkv))
+            scale = backend.rms_norm(x, None, gain, op.eps)[2]
             dqkv[:, columns] = backend.rms_norm_backward(dy, None, x, scale, gain, dgain).reshape(len(dqkv), -1)
     if dbias is not None:
         dbias += backend.widen(dqkv).sum(axis=0)
