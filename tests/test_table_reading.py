@@ -1,6 +1,7 @@
 """Files as people save them give the values that they mean, or a message that names the place."""
 
 import datetime
+import gzip
 
 import numpy as np
 import openpyxl
@@ -9,7 +10,7 @@ import pytest
 
 from rustingbrain.tables.categories import group
 from rustingbrain.tables.dates import holds_dates, read_dates
-from rustingbrain.tables.numbers import holds_numbers, read_numbers
+from rustingbrain.tables.numbers import holds_codes, holds_numbers, read_numbers
 from rustingbrain.tables.reading import open_table
 from rustingbrain.tables.table import ReadOptions
 from rustingbrain.tables.writing import csv_chunks
@@ -57,6 +58,8 @@ def column(opened):
         CLEAN + "Total,19.25,215\n",
         CLEAN + ",19.25,215\n",
         CLEAN + "Total,19.25,215\nAverage,3.85,35.8\n",
+        CLEAN + "Grand Total,3.85,215\n",
+        CLEAN.replace("Lima,,35\n", "Lima,,35\nNorth Total,4,65\n") + "South Total,15.25,150\nGrand Total,19.25,215\n",
         CLEAN + "\nAverage,3.85,35.8\n",
     ],
 )
@@ -67,7 +70,9 @@ def test_layouts_give_the_same_table(opened, text):
     assert group(table, table.find("city", "")).labels == ["Lima", "Oslo", "Rome"]
 
 
-@pytest.mark.parametrize("last", ["Average,3,7", "Paris,19.25,7", ",3,7", "Oslo,19.25,215"])
+@pytest.mark.parametrize(
+    "last", ["Average,3,7", "Paris,19.25,7", ",3,7", "Oslo,19.25,215", "sum,3,7", "Total,6.25,60", "total,,", "Sum,0,0"]
+)
 def test_a_last_row_that_only_resembles_totals_stays(opened, last):
     assert len(opened(CLEAN + last)) == 7
 
@@ -164,14 +169,68 @@ def test_an_ambiguous_mark_takes_evidence_or_an_option(opened, column):
 def test_date_spellings(column, cells):
     table, first = column([*cells, ""], "due date"), (datetime.date(2024, 2, 1) - datetime.date(1970, 1, 1)).days
     assert holds_dates(table, 0)
-    np.testing.assert_array_equal(read_dates(table, 0), [first, first - 1, np.nan])
+    np.testing.assert_array_equal(read_dates(table, 0).values, [first, first - 1, np.nan])
+
+
+@pytest.mark.parametrize("name", ["sales_per_day", "Day Rate", "revenueToDate", "year to date", "steps_day"])
+def test_amounts_are_no_dates_whatever_their_name(column, name):
+    assert not holds_dates(column(["19000", "45322", "70000"], name), 0)
+
+
+@pytest.mark.parametrize(
+    ("years", "form"),
+    [
+        (range(1940, 2001), "%m/%d/%y"),
+        (range(1925, 2016), "%d-%b-%y"),
+        (range(1950, 1991, 4), "%d.%m.%y"),
+        ([1975, 1999, 2024], "%m/%d/%y"),
+    ],
+)
+def test_two_digit_years_get_the_century_that_the_column_implies(column, years, form):
+    dates = [datetime.date(year, 6, 15) for year in years]
+    days = [(date - datetime.date(1970, 1, 1)).days for date in dates]
+    assert read_dates(column([date.strftime(form) for date in dates]), 0).values.tolist() == days
+
+
+@pytest.mark.parametrize("years", [range(55, 66), range(100), [5, 39, 67], [20, 1915, 1925]])
+def test_an_open_century_is_refused(column, years):
+    with pytest.raises(ValueError, match=r"line 2: .*century.*four digits"):
+        read_dates(column([f"06/15/{year:02}" for year in years]), 0)
+
+
+@pytest.mark.parametrize(
+    ("others", "codes"),
+    [
+        (["PC 17599", "A/5 21171", "STON/O2. 3101282", "LINE"], True),
+        (["c536379", "c536383", "c536391"], True),
+        (["12A", "7B", "9C", "4D"], True),
+        (["3+"] * 5, True),
+        (["approx 3200", "approx 10", "about 7"], False),
+        (["12K", "15K", "3M"], False),
+        (["1-May", "2-May", "3-Jun"], False),
+        (["1O5"], False),
+    ],
+)
+def test_whole_numbers_among_codes_are_codes(column, others, codes):
+    assert holds_codes(column([*range(10), *others]), 0) == codes
+
+
+def test_a_compressed_file(tmp_path):
+    (tmp_path / "t.csv.gz").write_bytes(gzip.compress(CLEAN.encode()))
+    np.testing.assert_array_equal(read_numbers(open_table(tmp_path / "t.csv.gz", [], ReadOptions()), 1).values, SIZES)
+
+
+def test_cells_merged_over_rows_hold_for_each(tmp_path):
+    table = pd.DataFrame({"city": ["Oslo", "Oslo", "Rome", "Rome"], "year": [1, 2, 1, 2], "price": [5, 6, 8, 7]})
+    table.set_index(["city", "year"]).to_excel(tmp_path / "t.xlsx")
+    assert open_table(tmp_path / "t.xlsx", ["price"], ReadOptions()).frame.to_dict() == table.to_dict()
 
 
 def test_doubtful_dates_are_not_guessed(column):
     with pytest.raises(ValueError, match=r'line 3: .*"01/02/1970".*--date-order dmy or mdy'):
         read_dates(column(["01/01/1970", "01/02/1970"]), 0)
-    assert read_dates(column(["01/02/1970 6:00 pm"], date_order="dmy"), 0) == [31.75]
-    assert read_dates(column(["01/02/1970"], date_order="mdy"), 0) == [1]
+    assert read_dates(column(["01/02/1970 6:00 pm"], date_order="dmy"), 0).values == [31.75]
+    assert read_dates(column(["01/02/1970"], date_order="mdy"), 0).values == [1]
     for odd in ("2023-02-29", "soon", "01/13/2024"):
         with pytest.raises(ValueError, match=f'line 4: .*holds dates.*"{odd}"'):
             read_dates(column(["13/01/2024", "14/01/2024", odd]), 0)
@@ -209,7 +268,7 @@ def test_workbooks(tmp_path):
     rows += [[None, "4 Jan 1970", "n/a", "#DIV/0!"]]
     table = open_table(workbook(tmp_path / "a.XLSX", Notes=[["Read me"]], Data=rows), ["price"], ReadOptions())
     assert table.names == ["day", "price", "rate"]
-    assert read_dates(table, 0).tolist() == [2, 3]
+    assert read_dates(table, 0).values.tolist() == [2, 3]
     np.testing.assert_array_equal(read_numbers(table, 1).values, [1.234, np.nan])
     with pytest.raises(ValueError, match=r'sheet "Data", row 5: .*#DIV/0!'):
         read_numbers(table, 2)

@@ -2,10 +2,12 @@ import io
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import rustingbrain as rb
 from rustingbrain.models.network import TINY_PARAMETERS
@@ -80,6 +82,61 @@ def test_damaged_preprocessing_is_refused(regressor, tmp_path, damage):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(ValueError, match=r"config\.json"):
         rb.load(tmp_path)
+
+
+@pytest.mark.parametrize("classes", [0, None, "ab", ["a"], ["a", "a"], [[], []], {"a": 0, "b": 1}])
+def test_damaged_classes_are_refused(classifier, regressor, tmp_path, classes):
+    for model in (classifier,) if classes is None else (classifier, regressor):
+        replace(model, report=model.report | {"classes": classes}).save(tmp_path)
+        with pytest.raises(ValueError, match=r"config\.json is damaged.*report\.classes"):
+            rb.load(tmp_path)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, 3e38])
+def test_damaged_weights_are_refused(regressor, tmp_path, value):
+    regressor.save(tmp_path)
+    weights = load_file(tmp_path / "model.safetensors")
+    weights["layers.1.weight"][0] = value
+    save_file(weights, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match="is damaged"):
+        rb.load(tmp_path).predict(FLATS)
+
+
+def test_amounts_per_day_are_numbers():
+    table = FLATS.assign(sales_per_day=np.linspace(19_000, 70_000, len(FLATS)).round())
+    assert quick(table).report["columns"]["sales_per_day"]["kind"] == "number"
+    assert quick(table, "sales_per_day").report["task"] == "regression"
+
+
+def test_ticket_numbers_among_codes_need_no_flag():
+    tickets = [f"PC {17000 + i * 7}" if i % 4 == 0 else str(340000 + i * 13) for i in range(len(FLATS))]
+    assert quick(FLATS.assign(Ticket=tickets)).report["dropped_columns"] == {"Ticket": "an identifier or free text"}
+
+
+def test_a_last_row_named_sum_gets_its_prediction(tmp_path):
+    model = quick(FLATS[["area", "rent"]], "rent")
+    FLATS[["area"]][:4].assign(note=["a", "b", "c", "sum"]).to_csv(tmp_path / "t.csv", index=False)
+    assert model.predict(tmp_path / "t.csv")["note"].tolist() == ["a", "b", "c", "sum"]
+
+
+@pytest.mark.parametrize(
+    ("cells", "options", "cell", "meant"),
+    [
+        (["01/02/2024", "03/04/2024", "11/12/2024"], {"date_order": "dmy"}, "05/06/2024", "2024-06-05"),
+        (["01/02/2024", "03/04/2024", "11/12/2024"], {"date_order": "mdy"}, "05/06/2024", "2024-05-06"),
+        (["01/02/2024", "03/04/2024", "31/12/2024"], {}, "05/06/2024", "2024-06-05"),
+        (["01/02/2024", "03/04/2024", "31/12/2024"], {}, "05/16/2024", "2024-05-16"),
+        ([f"06/15/{year % 100:02}" for year in range(1940, 2001)], {}, "06/01/50", "1950-06-01"),
+        (["1.200", "3.400", "5.600"], {"decimal": "comma"}, "2.500", 2500),
+        (['"1,200.5"', '"3,400"', '"5,600"'], {}, '"2,500"', 2500),
+    ],
+)
+def test_what_fit_settled_holds_at_predict(tmp_path, cells, options, cell, meant):
+    (tmp_path / "old.csv").write_text("a,y\n" + "".join(f"{a},{i % 5 * 20}\n" for i, a in enumerate(cells * 5)))
+    (tmp_path / "new.csv").write_text(f"a,y\n{cell},1\n")
+    quick(tmp_path / "old.csv", "y", tmp_path / "m", task="regression", test_fraction=0, **options)
+    model = rb.load(tmp_path / "m")
+    np.testing.assert_equal(model.arrays(tmp_path / "new.csv"), model.arrays(pd.DataFrame({"a": [meant], "y": 1})))
 
 
 def test_held_out_rows_reach_neither_the_scaler_nor_the_weights():

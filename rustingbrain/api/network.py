@@ -38,8 +38,7 @@ class Network(DenseStack):
     def __reduce__(self) -> tuple[Any, ...]:
         """Copies and pickles hold weights and settings, and open the backend anew."""
         options = dict(self.asked, precision=self.precision, seed=self.seed)
-        state = dict(history=self.history, _steps_fitted=self._steps_fitted)
-        state |= dict(input_names=self.input_names, target_names=self.target_names)
+        state = {name: getattr(self, name) for name in ("history", "_steps_fitted", "input_names", "target_names")}
         return _rebuilt, (type(self), self.config.arguments() | options, self.state_dict()), state
 
     def __repr__(self) -> str:

@@ -10,15 +10,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from .numbers import are_numbers, is_empty, read_numbers
-from .table import Table, as_text, name_key, quoted
+from .table import Table, as_text, matches, name_key, quoted
 
 HEAD_ROWS = 100
 """The header is looked for in so many rows."""
 MIN_SUMMED = 5
-"""Under fewer rows, a sum or a mean may be chance."""
+"""Under fewer rows, a mean or an unlabelled sum may be chance."""
+SUM_TOLERANCE, MEAN_TOLERANCE = 1e-4, 0.05
+"""For rounded cells: relative to the sum, and to the column's standard deviation."""
 
-_TOTAL = re.compile(r"((grand|sub) ?-?)?(totals?|sum|summe|gesamt|totale|totaal|итого|合计|合計):?", re.IGNORECASE)
-_MEAN = re.compile(r"(average|avg|mean):?", re.IGNORECASE)
+_TOTAL = r"(?i)(^|\s)(sub-?)?(totals?|sum|summe|gesamt|totale|totaal|итого|合计|合計)(:|\s|$)"
+_MEAN = r"(?i)^(average|avg|mean):?$"
 
 
 def filled(row: Sequence[Any]) -> list[str]:
@@ -44,9 +46,10 @@ def tidy(table: Table, above: Sequence[Sequence[Any]]) -> Table:
     if len(table) > 1 and _starts_with_units(table):
         table.notes.append(f"Skipped {table.place(0)}, which holds units.")
         table = table.take(slice(1, None))
-    while len(table) > 2 and _ends_with_totals(table):
-        table.notes.append(f"Skipped {table.place(-1)}, which sums up the rows above it.")
-        table = table.take(slice(-1))
+    while len(table) > 2 and (totals := _totals(table)).any():
+        others = f" So do {totals.sum() - 1:,} more, also skipped." if totals.sum() > 1 else ""
+        table.notes.append(f"Skipped {table.place(-1)}, which sums up rows above it.{others}")
+        table = table.take(~totals)
     return table
 
 
@@ -80,29 +83,46 @@ def _starts_with_units(table: Table) -> bool:
     )
 
 
-def _ends_with_totals(table: Table) -> bool:
-    """A row of numbers that is labelled as a total, or whose numbers are the sums or (so labelled) the means."""
-    cells, above = _row(table, -1), table.take(slice(-1))
+def _totals(table: Table) -> np.ndarray:
+    """Marks the last row if it sums up the others, and any subtotals with it. A label alone makes no row a total."""
+    cells, last = _row(table, -1), np.arange(len(table)) == len(table) - 1
     numeric = are_numbers(cells)
-    labels = np.flatnonzero(~numeric & ~is_empty(pa.array(cells)))
-    if len(labels) > 1:
-        return False
-    label = cells[labels[0]] if len(labels) else ""
+    numbers, labels = np.flatnonzero(numeric).tolist(), np.flatnonzero(~numeric & ~is_empty(pa.array(cells))).tolist()
+    if matches(pa.array(cells), _TOTAL).any():
+        columns = map(table.distinct, range(len(cells)))
+        labelled = np.any([matches(column.texts, _TOTAL)[column.codes] for column in columns], axis=0)
+        for rows in (labelled, last):
+            if np.any([_are_sums(_values(table, i), rows) for i in numbers], axis=0).all():
+                return rows
+    if len(labels) > 1 or len(numbers) < 2 - len(labels):
+        return np.zeros_like(last)
+    label, above = cells[labels[0]] if labels else "", table.take(~last)
     if label and pc.any(pc.equal(above.distinct(labels[0]).texts, label)).as_py():
-        return False
-    if _TOTAL.fullmatch(label) or (_MEAN.fullmatch(label) and len(above) > 2 and _ends_with_totals(above)):
-        return True
-    if len(above) < MIN_SUMMED or not numeric.any() or (numeric.sum() < 2 and not label):
-        return False
-    return all(_sums_up(table, i, bool(_MEAN.fullmatch(label))) for i in np.flatnonzero(numeric).tolist())
+        return np.zeros_like(last)
+    mean = bool(re.match(_MEAN, label))
+    if mean and len(above) > 2 and _totals(above).any():
+        return last
+    return last & all(_ends_with_summary(_values(table, i), mean) for i in numbers)
 
 
-def _sums_up(table: Table, position: int, mean: bool) -> bool:
+def _values(table: Table, position: int) -> np.ndarray:
     try:
-        values = read_numbers(table, position).values
+        return read_numbers(table, position).values
     except ValueError:  # reported later, if the column is used
-        return False
+        return np.full(len(table), np.nan)
+
+
+def _are_sums(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Whether each marked row holds the sum of the unmarked ones above: of all, or since the previous marked row."""
+    running = np.nancumsum(np.where(rows, 0, values))[rows]
+    sums = np.stack([running, np.diff(running, prepend=0)])
+    return (np.isclose(values[rows], sums, SUM_TOLERANCE, 0) & (sums != 0)).any(axis=0)
+
+
+def _ends_with_summary(values: np.ndarray, mean: bool) -> bool:
     above = values[:-1][~np.isnan(values[:-1])]
     if np.count_nonzero(above) < MIN_SUMMED:
         return False
-    return bool(np.isclose(values[-1], above.mean() if mean else above.sum(), rtol=1e-2 if mean else 1e-4))
+    if mean:
+        return bool(abs(values[-1] - above.mean()) <= MEAN_TOLERANCE * above.std())
+    return bool(np.isclose(values[-1], above.sum(), SUM_TOLERANCE, 0))

@@ -6,11 +6,11 @@ from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
-from ..checks import number
+from ..checks import number, one_of, whole_number
 from .categories import EMPTY, Groups, key
-from .dates import read_dates
+from .dates import POSIX_FIRST_YEAR, Dates, read_dates, year_of
 from .numbers import Numbers, check_unit, read_numbers
-from .table import NO_VALUE, Table, listed
+from .table import DATE_ORDERS, NO_VALUE, Table, listed
 
 FAR_RANGES = 3
 """A value this many times the training range outside it gets a warning."""
@@ -83,20 +83,33 @@ class Date(Number):
 
     kind: ClassVar[str] = "date"
     periods: list[float]
+    order: str | None = None
+    """Of day, month and year in the training table. It settles cells like 01/02/2024."""
+    first_year: int | None = POSIX_FIRST_YEAR
+    """The earliest that a two-digit year can mean. None if the training table spans more than a century."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for period in self.periods:
+            number("Each of periods", period)
+        one_of("order", self.order or DATE_ORDERS[0], DATE_ORDERS)
+        whole_number("first_year", self.first_year or 1, most=9999)
 
     @classmethod
-    def fitted(cls, name: str, training: Numbers, levels: bool = False) -> "Date":
-        days = Number.fitted(name, training, levels)
-        timed = bool((training.values % 1 > 0).any())
+    def fitted_to_dates(cls, name: str, dates: Dates, rows: np.ndarray) -> "Date":
+        days = Number.fitted(name, Numbers(dates.values[rows]), levels=False)
+        timed = bool((dates.values[rows] % 1 > 0).any())
         periods = [period for period in (1, 7, YEAR_DAYS)[not timed :] if days.high - days.low >= 0.9 * period]
-        return cls(**asdict(days), periods=periods)
+        first, last = (year_of(end(dates.values)) for end in (np.nanmin, np.nanmax))
+        first_year = max((first + last) // 2 - 49, 1) if last - first < 100 else None
+        return cls(**asdict(days), periods=periods, order=dates.order, first_year=first_year)
 
     @property
     def width(self) -> int:
         return super().width + 2 * len(self.periods)
 
     def parse(self, table: Table, position: int) -> np.ndarray:
-        return read_dates(table, position)
+        return read_dates(table, position, order=self.order, first_year=self.first_year).values
 
     def encode(self, values: np.ndarray, out: np.ndarray) -> None:
         super().encode(values, out)

@@ -21,7 +21,7 @@ from ..training.optimizers import AdamW
 from . import columns, pd
 from .columns import Category, Column, Number
 from .model import TableModel
-from .numbers import Numbers
+from .numbers import Numbers, decimal_mark
 from .reading import open_table
 from .roles import TASKS, Target, choose_inputs, read_target
 from .table import ReadOptions, quoted
@@ -119,6 +119,10 @@ def fit_table(
         "baseline": None,
     }
     model = TableModel(network, inputs.columns, output, report)
+    if decimal:
+        model.decimals["any"] = decimal
+    elif mark := decimal_mark(data):  # a file with another separator may come from another country
+        model.decimals[data.separator or ""] = mark
     if len(rows.test):
         outputs = model.outputs([values[rows.test] for values in inputs.parsed])
         trivial = y[rows.train].mean() if classes is None else np.bincount(y[rows.train]).argmax()

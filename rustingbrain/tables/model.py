@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -41,6 +41,8 @@ class TableModel:
     """How the table was read, and how the model and a trivial baseline did on the held-out rows."""
     out: Path | None = None
     """Where `fit_table` saved it."""
+    decimals: dict[str, str] = field(default_factory=dict)
+    """The decimal mark of the training table, under its separator, or under "any" if the user named the mark."""
 
     def __repr__(self) -> str:
         return f"TableModel({quoted(self.target.name)} from {len(self.inputs)} columns, {self.network!r})"
@@ -105,24 +107,38 @@ class TableModel:
             "inputs": [columns.to_json(column) for column in self.inputs],
             "target": columns.to_json(self.target),
             "report": self.report,
+            "decimals": self.decimals,
         }
         network_format.save(Path(path), self.network, overwrite, table=section)
 
     @classmethod
     def from_section(cls, network: Network, section: dict[str, Any]) -> "TableModel":
-        """From what `save` put in config.json."""
+        """From what `save` put in config.json. A TypeError says that this is damaged."""
         inputs, target = list(map(columns.from_json, section["inputs"])), columns.from_json(section["target"])
-        model = cls(network, inputs, target, section["report"])
-        sizes, n_classes = network.config.sizes, target.width if isinstance(target, Category) else 0
-        widths = sum(column.width for column in inputs), target.width
-        if widths != (sizes[0], sizes[-1]) or len(model.classes or ()) != n_classes:
-            raise ValueError("the table's columns do not fit the network; fit the model again.")
+        model = cls(network, inputs, target, section["report"], decimals=section.get("decimals", {}))
+        classes, config = model.classes, network.config
+        if isinstance(target, Category):
+            labels = classes if isinstance(classes, list) else []
+            if len({label for label in labels if isinstance(label, str | int | float)}) != target.width:
+                raise TypeError(f"report.classes must list the target's {target.width} labels.")
+        elif classes is not None:
+            raise TypeError("report.classes must be null, since the target is a number.")
+        widths = sum(column.width for column in inputs), len(classes) if classes else target.width
+        last = "softmax" if classes else "linear"
+        if widths != (config.sizes[0], config.sizes[-1]) or config.activations[-1] != last:
+            raise TypeError("the table's columns do not fit the network; fit the model again.")
+        if not set(model.decimals.values()) <= {"point", "comma"}:
+            raise TypeError("each of decimals must be point or comma.")
         return model
 
     def outputs(self, parsed: list[np.ndarray]) -> np.ndarray:
         """The network's, for each input column's parsed values. Only a chunk's inputs exist at a time."""
         chunks = (slice(start, start + CHUNK_ROWS) for start in range(0, max(len(parsed[0]), 1), CHUNK_ROWS))
-        return np.concatenate([self.network.predict(columns.encode(self.inputs, parsed, rows)) for rows in chunks])
+        with np.errstate(over="ignore", invalid="ignore"):
+            outputs = np.concatenate([self.network.predict(columns.encode(self.inputs, parsed, r)) for r in chunks])
+        if not np.isfinite(outputs).all():  # inputs are bounded, so the fault is not the table's
+            raise ValueError("The model is damaged: it predicts NaN or infinity. Fit it again.")
+        return outputs
 
     def answers(self, outputs: np.ndarray) -> np.ndarray:
         """Class indices, or numbers in the target's unit."""
@@ -139,6 +155,7 @@ class TableModel:
 
     def _read(self, source: Any, reading: dict[str, Any]) -> tuple[Table, list[int], list[np.ndarray]]:
         table = open_table(source, [column.name for column in self.inputs], ReadOptions(**reading))
+        table.fitted_decimal = self.decimals.get("any") or self.decimals.get(table.separator or "")
         positions = [table.find(column.name, "which the model needs") for column in self.inputs]
         for column, position in zip(self.inputs, positions, strict=True):
             if positions.count(position) > 1 and table.names[position] != column.name:

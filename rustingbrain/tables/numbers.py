@@ -14,6 +14,8 @@ NO_NUMBER = pa.array([*NO_VALUE, "none", ".", "-", "--", "\u2013", "\u2014"])
 LARGEST = 1e100
 """Squares and their sums must stay finite."""
 FEW_CODES = 20
+MIN_CODES, MIN_REPEATS = 3, 5
+"""Fewer different codes, or fewer rows with a word, are taken for mistakes among numbers."""
 
 _CURRENCY = r"[A-Z]{0,2}\p{Sc}|USD|EUR|GBP|CHF|JPY"
 _PARTS = (
@@ -27,6 +29,7 @@ _DIGITS = {
     for name, (mark, group) in _MARKS.items()
 }
 _POINT_OR_THOUSANDS = r"^[-+]?[1-9]\d{0,2}\.\d{3}$"
+_CODE = r"^([\p{Lu}\d][\p{Lu}\d ./_#-]*|\pL+[-_]?\d+)$"
 
 
 class Numbers(NamedTuple):
@@ -103,6 +106,20 @@ def holds_numbers(table: Table, position: int) -> bool:
     return 2 * counts[numeric].sum() >= counts[filled].sum() or 2 * numeric.sum() >= max(filled.sum(), 10)
 
 
+def holds_codes(table: Table, position: int) -> bool:
+    """Whether its whole numbers are labels, as are those beside PC 17599, A/5 21171 and C85, or in 0, 1, 2, 3+."""
+    if _plain(table, position) is not None:
+        return False
+    texts, _, counts = table.distinct(position)
+    spelt, whole = _Spelt(texts), matches(texts, r"^\d+$")
+    words = ~spelt.numeric & ~spelt.empty
+    if (whole | ~spelt.numeric).all() and len(texts) <= FEW_CODES and counts[words].max(initial=0) >= MIN_REPEATS:
+        return True
+    many_suffixes = len(pc.unique(spelt.units)) > MIN_CODES + 1  # 12A, 7B, 9C and 4D have no units
+    codes = (words | many_suffixes) & matches(texts, _CODE) & matches(texts, r"\d.*\pL|\pL.*\d|^\d{3,}-\d+$")
+    return bool(codes.sum() >= MIN_CODES and 2 * whole.sum() > spelt.numeric.sum())
+
+
 def read_numbers(table: Table, position: int, otherwise: str = "") -> Numbers:
     """`otherwise` ends the advice about a cell that is no number."""
     values = _plain(table, position)
@@ -153,12 +170,17 @@ def _decimal_marks(table: Table) -> set[str]:
     return set(spelt.votes(numeric.repeat(len(sample))))
 
 
-def _decimal_from_context(table: Table, texts: pa.Array) -> str | None:
-    """For texts like 1.234: the mark that the other columns use, or else the point of a comma-separated file."""
+def decimal_mark(table: Table) -> str | None:
+    """The one that its columns agree on, if any."""
     if table.decimal_marks is None:
         table.decimal_marks = _decimal_marks(table)
-    if len(table.decimal_marks) == 1:
-        return min(table.decimal_marks)
+    return min(table.decimal_marks) if len(table.decimal_marks) == 1 else None
+
+
+def _decimal_from_context(table: Table, texts: pa.Array) -> str | None:
+    """For texts like 1.234: the other columns' mark, or the model's, or else the point of a comma-separated file."""
+    if mark := decimal_mark(table) or table.fitted_decimal:
+        return mark
     return "point" if table.separator == "," and not matches(texts, ",").any() else None
 
 

@@ -19,7 +19,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from ..data.text import read_texts
+from ..data.text import COMPRESSED, read_texts
 from .cleanup import HEAD_ROWS, filled, find_header, tidy
 from .table import ReadOptions, Table, listed, name_key, quoted
 
@@ -28,7 +28,7 @@ SEPARATORS = "\t;,|"
 HEAD_CHARACTERS = 1 << 22
 BLOCK_BYTES = 1 << 23
 WORKBOOKS, PARQUET = (".xlsx", ".xlsm"), (".parquet", ".pq")
-UNREADABLE = (".xls", ".xlsb", ".ods", ".numbers", ".json", ".jsonl", ".gz", ".zip")
+UNREADABLE = (".xls", ".xlsb", ".ods", ".numbers", ".json", ".jsonl", ".zip", ".zst")
 
 
 def open_table(source: Any, wanted: Sequence[str], options: ReadOptions) -> Table:
@@ -44,8 +44,9 @@ def open_table(source: Any, wanted: Sequence[str], options: ReadOptions) -> Tabl
     if not os.path.exists(path) or path.is_dir():
         problem = "is a folder" if os.path.exists(path) else "does not exist"
         raise FileNotFoundError(f"{str(path)[:200]} {problem}; give the path of a CSV, TSV, Parquet or xlsx file.")
-    if suffix in UNREADABLE:
-        raise ValueError(f"{path}: {suffix} files cannot be read; save the table as CSV, TSV, Parquet or xlsx.")
+    inner = Path(path.stem).suffix.lower() if suffix in COMPRESSED else ""
+    if suffix in UNREADABLE or inner in (*UNREADABLE, *WORKBOOKS, *PARQUET):
+        raise ValueError(f"{path}: {inner}{suffix} files cannot be read; save the table as CSV, TSV, Parquet or xlsx.")
     if suffix in PARQUET:
         with _blaming(path, "Parquet"):
             frame = pd.read_parquet(path)
@@ -82,8 +83,13 @@ def _read_workbook(path: Path, wanted: Sequence[str], options: ReadOptions) -> T
             title = _choose_sheet(path, heads, wanted, options.sheet)
             with _blaming(path, "xlsx"):
                 rows = list(book[title].values)
-    cells = pd.DataFrame(dict(enumerate(zip_longest(*rows))), dtype=object)
-    header = find_header(heads[title], wanted)[0]
+                with book[title]._get_source() as xml:  # a read-only sheet does not list its merged cells
+                    merged = re.findall(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"', xml.read())
+    grid, header = np.array(list(zip_longest(*rows)), object).T, find_header(heads[title], wanted)[0]
+    for left, top, _, bottom in (openpyxl.utils.range_boundaries(span.decode()) for span in merged):
+        if header + 1 < top < len(grid) and left <= grid.shape[1]:  # only the first of the merged rows has the value
+            grid[top:bottom, left - 1] = grid[top - 1, left - 1]
+    cells = pd.DataFrame(grid, dtype=object)
     frame = cells.iloc[header + 1 :].set_axis(["" if name is None else name for name in cells.iloc[header]], axis=1)
     source = f"{path}, sheet {quoted(title)}" if len(heads) > 1 else str(path)
     table = tidy(Table(frame, source, range(header + 2, len(cells) + 1), options), heads[title][:header])

@@ -3,14 +3,14 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from .categories import EMPTY, Groups, group
 from .columns import Category, Column, Date, Number
-from .dates import holds_dates, read_dates
-from .numbers import Numbers, holds_numbers, is_empty, read_numbers
+from .dates import Dates, holds_dates, read_dates
+from .numbers import Numbers, holds_codes, holds_numbers, is_empty, read_numbers
 from .table import Table, name_key, name_words, quoted
 
 TASKS = ("classification", "regression")
@@ -25,6 +25,8 @@ _ID_WORDS = {"id", "uuid", "guid"}
 _NUMBERING_WORDS = {"no", "nr", "number", "#"}
 _ORDERED_WORDS = {"year", "month", "week", "day", "hour", "minute", "second", "time", "t", "x", "age", "step", "period"}
 _OTHERWISE = "; or name the column in --categorical or --drop"
+
+Reading: TypeAlias = Numbers | Dates | Groups
 
 
 @dataclass(frozen=True)
@@ -122,7 +124,7 @@ def choose_inputs(
     return inputs
 
 
-def _read(table: Table, position: int, asked: str | None) -> Numbers | np.ndarray | Groups | str:
+def _read(table: Table, position: int, asked: str | None) -> Reading | str:
     """The column's numbers, days or categories, or why it is dropped."""
     name = table.names[position]
     if asked == "drop":
@@ -135,7 +137,7 @@ def _read(table: Table, position: int, asked: str | None) -> Numbers | np.ndarra
     if words[-1] not in _ID_WORDS and table.column(position).dtype != "category":
         if holds_dates(table, position):
             return read_dates(table, position, _OTHERWISE)
-        if holds_numbers(table, position):
+        if holds_numbers(table, position) and not holds_codes(table, position):
             numbers = read_numbers(table, position, _OTHERWISE)
             if np.isnan(numbers.values).all():
                 return "empty"
@@ -160,8 +162,8 @@ def _numbers_rows(table: Table, values: np.ndarray, words: list[str]) -> bool:
     return bool((steps > 0).all() and (steps == 1).mean() > 0.9)  # rows without a target leave gaps
 
 
-def _varies(reading: Numbers | np.ndarray | Groups, rows: np.ndarray) -> bool:
-    values = reading.codes if isinstance(reading, Groups) else reading[0] if isinstance(reading, Numbers) else reading
+def _varies(reading: Reading, rows: np.ndarray) -> bool:
+    values = reading.codes if isinstance(reading, Groups) else reading.values
     return len(np.unique(values[rows])) > 1
 
 
@@ -172,7 +174,7 @@ def _most_categories(sizes: list[int]) -> int:
 
 
 def _fit(
-    table: Table, position: int, reading: Numbers | np.ndarray | Groups, rows: np.ndarray, most: int
+    table: Table, position: int, reading: Reading, rows: np.ndarray, most: int
 ) -> tuple[Column, np.ndarray, dict[str, Any]]:
     """The column, its values, and what to tell the user about it."""
     name = table.names[position]
@@ -186,9 +188,10 @@ def _fit(
             "merged": dict(reading.merged[:FEW_CATEGORIES]),
         }
         return category, category.parse(table, position), details
-    values, unit = reading if isinstance(reading, Numbers) else (reading, "")
-    column = (Number if isinstance(reading, Numbers) else Date).fitted(name, Numbers(values[rows], unit))
-    ends: list[Any] = [column.low, column.high]
-    if isinstance(column, Date):
-        ends = [str(np.datetime64(int(days // 1), "D")) for days in ends]
-    return column, values, {"empty": int(np.isnan(values).sum()), "range": ends, "unit": unit}
+    if isinstance(reading, Dates):
+        column: Number = Date.fitted_to_dates(name, reading, rows)
+        ends: list[Any] = [str(np.datetime64(int(days // 1), "D")) for days in (column.low, column.high)]
+    else:
+        column = Number.fitted(name, Numbers(reading.values[rows], reading.unit))
+        ends = [column.low, column.high]
+    return column, reading.values, {"empty": int(np.isnan(reading.values).sum()), "range": ends, "unit": column.unit}

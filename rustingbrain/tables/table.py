@@ -108,6 +108,8 @@ class Table:
     """What was left out while reading."""
     decimal_marks: set[str] | None = None
     """Those that its columns leave no doubt about, once somebody has looked."""
+    fitted_decimal: str | None = None
+    """The mark that the model was fitted with, for cells that leave it open."""
 
     def __post_init__(self) -> None:
         self.names = [str(name).strip() for name in self.frame.columns]
