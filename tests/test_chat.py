@@ -6,13 +6,19 @@ import numpy as np
 import pytest
 
 import rustingbrain as rb
-from tests.tokenizer_toys import CHATML, INSTRUCTIONS, THINKING, WITH_START, byte_level, sentencepiece, written
+from tests.tokenizer_toys import (
+    CHATML,
+    INSTRUCTIONS,
+    OPENS_THOUGHT,
+    SYSTEM_LAST,
+    THINKING,
+    WITH_START,
+    byte_level,
+    sentencepiece,
+    written,
+)
 from tests.toys import DENSE
-
-
-def talk(*contents):
-    return [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(contents)]
-
+from tests.tuning import shown, talk
 
 TALK = talk("The cat", "sat", "and then", "a mat 👍🏽")
 
@@ -51,15 +57,84 @@ def test_answers_that_are_empty_padded_or_quote_the_marker(make):
     assert learnt(make(WITH_START), messages) == ["<|im_end|>", "sat<|im_end|>", "a <|im_end|> b<|im_end|>"]
 
 
-def test_a_template_that_rewrites_earlier_answers(make):
-    messages = talk("a", "<think>old</think>sat", "b", "mat")
+def as_generated(tokenizer, messages):
+    """What each example teaches, once it is known to follow the ids of that answer's own prompt."""
+    turns = [turn for turn, message in enumerate(messages) if message["role"] == "assistant"]
+    answers = []
+    for turn, (ids, is_answer) in zip(turns, tokenizer.chat_examples(messages), strict=True):
+        prompt = tokenizer.encode_chat(messages[:turn])
+        np.testing.assert_array_equal(ids[~is_answer], prompt)
+        answers.append(tokenizer.decode(ids).removeprefix(tokenizer.decode(prompt)))
+    return answers
+
+
+def test_a_template_that_rewrites_earlier_answers_gives_an_example_for_each(make):
+    messages = talk("a", "<think>\nold</think>sat", "b", "mat")
     messages[-1]["reasoning_content"] = "new"
-    assert learnt(make(THINKING), messages) == ["sat<|im_end|>", "<think>new</think>mat<|im_end|>"]
+    wanted = ["<think>\nold</think>sat<|im_end|>", "<think>new</think>mat<|im_end|>"]
+    assert as_generated(make(THINKING), messages) == wanted
+    with pytest.raises(ValueError, match="call chat_examples"):
+        make(THINKING).chat_example(messages)
+
+
+def test_a_thought_that_the_prompt_opens_is_written_and_closed(make):
+    messages = talk("a", "<think>\nold\n</think>\n\nsat", "b", "mat", "c", "cat", "d", "so</think>dog")
+    messages[3]["reasoning"] = "new"
+    wanted = ["old\n</think>\n\nsat", "new\n</think>\n\nmat", "\n</think>\n\ncat", "so</think>dog"]
+    assert as_generated(make(OPENS_THOUGHT), messages) == [text + "<|im_end|>" for text in wanted]
+
+
+@pytest.mark.parametrize("legacy", [True, False])
+def test_a_system_message_that_moves_to_the_last_question(make, legacy):
+    tokenizer, messages = make(SYSTEM_LAST, sentencepiece(legacy)), [{"role": "system", "content": "sit"}, *TALK]
+    assert as_generated(tokenizer, messages) == [" sat</s>", " a mat 👍🏽</s>"]
+    assert all("sit" in text for text in shown(tokenizer, {"messages": messages}))
+
+
+def test_a_template_that_closes_with_plain_text_is_trained_to_stop(make):
+    plain = "{% for m in messages %}{{ m.role }}: {{ m.content }} END\n{% endfor %}" + (
+        "{{ 'assistant:' if add_generation_prompt else '' }}"
+    )
+    assert as_generated(make(plain), TALK) == [" sat</s>", " a mat 👍🏽</s>"]
+
+
+def test_a_closing_token_that_is_not_marked_special_ends_an_answer(make):
+    inner = sentencepiece()
+    inner.add_tokens(["<|im_start|>", "<|im_end|>"])
+    tokenizer = make(CHATML, inner).for_chat()
+    ids, is_answer = tokenizer.chat_example(TALK[:2])
+    assert ids[is_answer][-1] == inner.token_to_id("<|im_end|>") in tokenizer.end_ids
+
+
+def test_an_end_token_marked_as_normalized_is_learnt_and_saved(make, tmp_path):
+    tokenizer = make(INSTRUCTIONS, sentencepiece(normalized=True))
+    ids, is_answer = tokenizer.chat_example(talk("The cat", "sat."))
+    assert (ids[0], ids[is_answer][-1]) == (1, 2)
+    tokenizer.save(tmp_path)
+    assert json.loads((tmp_path / "tokenizer_config.json").read_text())["eos_token"] == "</s>"
+    assert rb.Tokenizer.load(tmp_path).end_ids == (2,)
+
+
+@pytest.mark.parametrize("legacy", [True, False])
+@pytest.mark.parametrize(
+    "pair", [("Answer: ", "Paris"), ("foo(", ")"), ("The c", "at sat"), ("The", " cat"), ("a", "\n")]
+)
+def test_a_completion_decodes_to_the_joined_text(make, legacy, pair):
+    tokenizer = make(None, sentencepiece(legacy))
+    assert shown(tokenizer, {"prompt": pair[0], "completion": pair[1]}) == ["<s> {}[{}</s>]".format(*pair)]
+
+
+def test_the_template_for_tools_is_taken_when_there_are_tools(tmp_path):
+    folder = written(tmp_path, byte_level())
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "chat_template.jinja").write_text("plain")
+    (folder / "additional_chat_templates/tool_use.jinja").write_text("{{ tools[0] }}")
+    tokenizer = rb.Tokenizer.load(folder)
+    assert [tokenizer.decode(tokenizer.encode_chat(TALK, tools=x)) for x in (None, ["saw"])] == ["plain", "saw"]
 
 
 def test_a_template_whose_prompt_is_not_in_its_history_is_refused(make):
-    tokenizer = make(CHATML.replace("assistant\\n'", "assistant\\n<think>'"))
-    assert tokenizer.decode(tokenizer.encode_chat(TALK[:1])).endswith("<think>")
+    tokenizer = make(CHATML.replace("assistant\\n'", "bot\\n'"))
     with pytest.raises(ValueError, match=r"message 2 .* would not match generation"):
         tokenizer.chat_example(TALK)
 
@@ -144,11 +219,12 @@ def test_a_template_runs_in_a_sandbox_and_fails_clearly(make, template, reason):
         ("Hello", "must be a list"),
         ([], "must be a list"),
         (["Hello"], "Message 1 must be like"),
-        ([TALK[0], {"role": "gpt", "content": "a"}], "Message 2 has the role 'gpt'"),
+        ([TALK[0], {"role": "cat", "content": "a"}], "Message 2 has the role 'cat'"),
         ([TALK[0], {"role": "assistant", "content": None}], "Message 2 needs text"),
-        (talk("a", "\ud83d"), "Message 2 holds half of a surrogate pair"),
+        (talk("a", "\ud83d"), "half of a character"),
         (TALK[:1], "no message of the assistant"),
-        (TALK[1:], "starts with the assistant"),
+        ([{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}], "needs text.*image_url"),
+        ([{"role": "assistant", "tool_calls": [{"name": "f", "arguments": "{a"}]}], "calls f .* not JSON"),
     ],
 )
 def test_bad_messages(make, messages, reason):

@@ -1,7 +1,9 @@
 """Which text a corpus is made of, how it is divided, and how it is encoded."""
 
 import bz2
+import csv
 import gzip
+import io
 import json
 import lzma
 import os
@@ -17,8 +19,8 @@ from pyarrow import parquet
 from tokenizers import normalizers, pre_tokenizers
 
 from rustingbrain import Tokenizer
-from rustingbrain.api import corpus as corpus_module
-from rustingbrain.data import text
+from rustingbrain.data import records
+from rustingbrain.data.corpus import prepare as corpus_module
 from rustingbrain.data.corpus import words
 from rustingbrain.data.corpus.documents import documents
 from rustingbrain.data.corpus.prepare import Corpus
@@ -71,6 +73,16 @@ def test_every_format_gives_the_same_corpus(tmp_path):
     assert whole(put(tmp_path, {"h.jsonl": jsonl(TEXTS, "body")}) / "h.jsonl", text_field="body") == TEXTS
 
 
+@pytest.mark.parametrize("field", ["text", "Text", "review"])
+@pytest.mark.parametrize("dialect", [{}, {"delimiter": ";"}, {"delimiter": "\t"}, {"quoting": csv.QUOTE_ALL}])
+def test_a_table_gives_its_text_column(field, dialect, tmp_path):
+    texts, table = [*TEXTS, 'He said "no", twice; really', " padded "], io.StringIO()
+    csv.writer(table, **dialect).writerows([["id", field, ""], *([n, x, ""] for n, x in enumerate(texts)), ["", ""]])
+    files = {"a.csv": table.getvalue(), "b/b.csv.gz": gzip.compress(("\ufeffsep=;\n" + table.getvalue()).encode())}
+    put(tmp_path, files)
+    assert whole(tmp_path / "a.csv") == whole(tmp_path / "b") == texts
+
+
 @pytest.mark.parametrize("kind", ["byte", "char"])
 def test_without_an_end_token_a_line_break_parts_documents(kind, tmp_path):
     assert sides(read(put(tmp_path, {"a.jsonl": jsonl(["ab", "cd"])}), kind))[0] == ["ab\ncd"]
@@ -90,25 +102,32 @@ def test_without_an_end_token_a_line_break_parts_documents(kind, tmp_path):
         ("a.jsonl", "[" * 9999, "a.jsonl, line 1: not JSON"),
         ("a.jsonl", jsonl(["a" * 20000]), "a.jsonl, line 1: longer than"),
         ("a.jsonl", jsonl(["a"]).encode("utf-16-le"), "NUL bytes.*--encoding"),
-        ("a.json", '[{"text": "a"}]', "a.json, line 1: each line must be one JSON object"),
+        ("a.json", '["a"]', "a.json, line 1: item 1: each record must be one JSON object"),
+        ("a.json", '[\n{"text": "a"},\n{"text": b}]', "a.json, line 3: not JSON"),
+        ("a.csv", 'id,text\n1,"a\nb"\n2,c,d\n', "a.csv, line 4: 3 cells"),
+        ("a.csv", 'id,text\n1,"a\n2,b\n', "a.csv, line 2: unexpected end"),
+        ("a.csv", "Reviews,\nid,text\n1,a b\n", "a.csv, line 2: .* first row must name the columns"),
+        ("a.csv", "1,Good cat\n2,Bad dog\n", 'no field "text"'),
+        ("a.csv", "title,body\nA cat,It sat\n", "--text-field"),
+        ("a.xlsx", "text", "Unpack or convert"),
         ("a.jsonl", jsonl(["", None]), "a.jsonl is empty"),
         ("a.txt.gz", gzip.compress(b"text " * 99, mtime=0)[:-9], "a.txt.gz is cut short"),
         ("a.txt.gz", "text", "a.txt.gz is .* not a .gz file"),
         ("a.txt", b"a" * 1_500_000 + b"\xe9 ", r"a.txt is not UTF-8 text \(at byte 1500000\)"),
         ("a.parquet", "text", "a.parquet is .* not Parquet"),
-        ("a.jsonl.zst", "text", "Unpack or convert"),
+        ("a.jsonl.zst", "text", "not a .zst file"),
     ],
     ids=lambda value: repr(value)[:20],
 )
 def test_a_fault_is_named_with_its_place(name, content, message, tmp_path, monkeypatch):
-    monkeypatch.setattr(text, "LONGEST_LINE", 20000)
+    monkeypatch.setattr(records, "LONGEST_LINE", 20000)
     with pytest.raises(ValueError, match=message):
         read(put(tmp_path, {name: content}) / name, "byte")
 
 
 def test_options_that_do_not_fit_the_files_are_refused(tmp_path, corpus, monkeypatch):
     parquet.write_table(pyarrow.table({"body": ["a"], "n": [1]}), table := tmp_path / "a.parquet")
-    with pytest.raises(ValueError, match=r"no column \"text\" among \['body', 'n'\]"):
+    with pytest.raises(ValueError, match=r"no field \"text\" among \['body', 'n'\]"):
         read(table)
     with pytest.raises(ValueError, match='row 1: "n" holds 1'):
         read(table, text_field="n")
@@ -135,7 +154,7 @@ def test_a_folders_junk_is_left_out_and_named(tmp_path, monkeypatch):
             assert sides(read(tmp_path, exclude=tmp_path / "out"))[0] == ["a", "b", "c"]
         assert all(name in str(caught[0].message) for name in [*said, "older"])
     assert whole(tmp_path / "README.md") == ["x"]
-    with pytest.raises(ValueError, match=r"no text, JSONL or Parquet file in .*cover.png \(binary\)"):
+    with pytest.raises(ValueError, match=r"no text, .* file in .*cover.png \(binary\)"):
         read(put(tmp_path / "pictures", {"cover.png": b"\0"}))
 
 

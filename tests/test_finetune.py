@@ -224,16 +224,16 @@ def test_files_as_people_save_them_train_alike():
     [
         ('{"prompt": "a", "completion": "b"', "not JSON"),
         ('["a", "b"]', "one JSON object"),
-        ('{"instruction": "a", "output": "b"}', r"has the keys \['instruction', 'output'\]"),
+        ('{"ask": "a", "tell": "b"}', r"\['ask', 'tell'\]"),
         ('{"prompt": "a", "completion": 4}', '"completion" must be text'),
         ('{"prompt": "", "completion": "b"}', '"prompt" is empty'),
         ('{"prompt": "a", "completion": ""}', '"completion" is empty'),
         (r'{"prompt": "a \ud83d", "completion": "b"}', "half of a character"),
-        ('{"messages": "hello"}', "messages must be a list"),
-        ('{"messages": [{"role": "human", "content": "a"}]}', "role 'human'"),
+        ('{"messages": "hello"}', '"messages" is not JSON'),
+        ('{"messages": [{"role": "cat", "content": "a"}]}', "role 'cat'"),
         (json.dumps({"messages": chat("a")}), "no message of the assistant's"),
         (json.dumps({"prompt": chat("a", "b"), "completion": chat("c")}), "completion has no message"),
-        (json.dumps({"messages": [turn | {"weight": 0} for turn in chat("a", "b")]}), "weight"),
+        (json.dumps({"messages": [turn | {"weight": 0.5} for turn in chat("a", "b")]}), "weight"),
     ],
 )
 @pytest.mark.parametrize("n_before", [0, 2])
@@ -246,7 +246,7 @@ def test_a_malformed_line_is_reported_by_its_number(line, message, n_before):
 
 def test_mistakes_are_refused_before_training(run, corpus):
     data = write("pairs.jsonl", PAIRS)
-    Path("pairs.csv").write_text("prompt,completion\na,b\n")
+    Path("pairs.csv").write_text("prompt,completion\na,b,c\n")
     Path("empty.jsonl").touch()
     refusals = {
         "holds the model to start from": ["base", data, "--out", "base", "--overwrite"],
@@ -254,7 +254,7 @@ def test_mistakes_are_refused_before_training(run, corpus):
         "--rank is for an adapter": ["base", data, "--out", "out", "--full", "--rank", 4],
         "targets names 'query'": ["base", data, "--out", "out", "--targets", "query"],
         "one kind or the other": ["base", data, corpus, "--out", "out"],
-        "is a table": ["base", "pairs.csv", "--out", "out"],
+        "line 2: 3 cells": ["base", "pairs.csv", "--out", "out"],
         "is empty": ["base", "empty.jsonl", "--out", "out"],
         "past the model's max_seq_len": ["base", data, "--out", "out", "--seq-len", 97],
         "epochs must be": ["base", data, "--out", "out", "--epochs", 0],

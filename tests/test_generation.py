@@ -178,6 +178,50 @@ def test_pieces_break_no_character_and_drop_no_space(tokenizer, text):
     assert "".join(pieces) == text and len(pieces[-1]) <= 1
 
 
+@pytest.mark.parametrize("tokenizer", [rb.Tokenizer.byte(), sentencepiece()], ids=["bytes", "sentencepiece"])
+def test_a_broken_character_costs_only_itself(tokenizer):
+    prompt, (*cut, _), whole = (tokenizer.encode(text).tolist() for text in ("a 語語語", "語", "語t"))
+    assert "".join(pieces_of(tokenizer.decode, cut, prompt)) == "\ufffd"
+    assert "".join(pieces_of(tokenizer.decode, whole[:3] + cut + whole, prompt)) == "語\ufffd語t"
+
+
+def test_a_text_says_why_it_ends_and_counts_its_tokens(run, tmp_path):
+    lm = model()
+    cut = lm.generate("once", 9, temperature=0)
+    assert vars(cut) == {"finish_reason": "length", "prompt_tokens": 4, "completion_tokens": 9}
+    stopped = {"finish_reason": "stop", "prompt_tokens": 4, "completion_tokens": cut.index(cut[-1]) + 1}
+    stream = lm.stream("once", 9, temperature=0, stop=cut[-1])
+    assert "".join(stream) == stream.completion and vars(stream.completion) == stopped
+    lm.save(tmp_path)
+    command = "generate", tmp_path, "once", "--max-new-tokens", 9
+    assert json.loads(run(*command, "--json").out).items() > vars(cut).items()
+    assert "Cut off after 9 tokens" in run(*command).err
+    lm.tokenizer.end_ids = ((ALPHABET.index(cut[-1]) + 1) % len(ALPHABET),)  # the space sorts first
+    assert vars(lm.generate(["once"], 9, temperature=0)[0]) == stopped
+
+
+def test_chat_takes_the_templates_variables_and_a_list_of_conversations():
+    lm = model(replace(DENSE, vocab_size=256))
+    lm.tokenizer = rb.Tokenizer.byte()
+    template = (
+        "{{ messages[0].content }}{{ tools | join if tools else '' }}{{ mood }}{{ 'x' * (enable_thinking is false) }}"
+    )
+    lm.tokenizer = lm.tokenizer.for_chat(template)
+    chats = [[{"role": "user", "content": text}] for text in ("once", "a")]
+    options = dict(tools=[" up"], mood="o", enable_thinking=False, temperature=0)
+    wanted = lm.generate(["once upox", "a upox"], 9, temperature=0)
+    assert lm.chat(chats, 9, **options) == wanted
+    assert (
+        "".join(lm.stream(chats[1], 9, **options))
+        == "".join(rb.Conversation(lm, None, 9, **options).say("a"))
+        == wanted[1]
+    )
+    with pytest.raises(TypeError, match="temprature"):
+        lm.chat(chats[0], temprature=0)
+    with pytest.warns(UserWarning, match="does not write documents"):
+        lm.chat(chats[0], 1, documents=["a"])
+
+
 def test_stop_strings_are_matched_as_text():
     words = ["one", " t", "wo th", "ree", " four"]
 
@@ -274,7 +318,8 @@ def test_the_command_holds_a_conversation(assistant, run, monkeypatch):
     answers = ["".join(conversation.say(line)) for line in ("one", "two")]
     command = "generate", "model", "--chat", "--system", "S", "--max-new-tokens", 5, "--seed", 0, "--quantize", "int8"
     monkeypatch.setattr("sys.stdin", io.StringIO("one\r\n\ntwo\n"))
-    assert json.loads(run(*command, "--json").out) == {"messages": conversation.messages}
+    report = json.loads(run(*command, "--json").out)
+    assert report["messages"] == conversation.messages and report["answers"][1] == vars(conversation.completion)
     assert json.loads(run(*command, "one", "--json").out)["text"] == answers[0]
     assert "Give a PROMPT" in run("generate", "model", code=1).err
 

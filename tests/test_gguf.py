@@ -148,3 +148,13 @@ def test_only_an_earlier_export_is_replaced_unasked(run, tmp_path):
     assert (tmp_path / "notes.gguf").read_text() == "mine"
     run("export", "model", "--out", "notes.gguf", "--overwrite")
     assert (tmp_path / "notes.gguf").read_bytes().startswith(b"GGUF")
+
+
+@pytest.mark.parametrize("adds", [True, False])
+@pytest.mark.parametrize("stated", [{}, {"add_bos_token": True}, {"add_bos_token": False, "add_eos_token": True}])
+def test_start_and_end_tokens_are_added_as_the_converter_says(adds, stated, tmp_path):
+    folder = written(tmp_path / "a", byte_level(start=adds), **stated)
+    model(tokenizer=rb.Tokenizer.load(folder)).export(tmp_path / "a.gguf")
+    fields, wanted = gguf.GGUFReader(tmp_path / "a.gguf").fields, gguf.SpecialVocab(folder).add_special_token
+    for name in ("bos", "eos"):
+        assert fields[f"tokenizer.ggml.add_{name}_token"].contents() == wanted.get(name, False)

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from rustingbrain import Tokenizer
-from rustingbrain.api import corpus as corpus_module
+from rustingbrain.data.corpus import prepare as corpus_module
 from rustingbrain.data.corpus import sources, token_files
 from rustingbrain.data.corpus.prepare import Corpus
 

@@ -26,6 +26,16 @@ INSTRUCTIONS = (
     "{% elif m.role == 'assistant' %} {{ m.content + eos_token }}"
     "{% else %}{{ raise_exception('Only user and assistant') }}{% endif %}{% endfor %}"
 )
+OPENS_THOUGHT = CHATML.replace("m.content", "m.content.split('</think>')[-1]").replace(
+    "assistant\\n'", "assistant\\n<think>\\n'"
+)
+"""Like R1-Distill's, its prompt opens a thought, and it drops the reasoning of every answer."""
+SYSTEM_LAST = (
+    "{{ bos_token }}{% for m in messages %}{% if m.role == 'user' %}[INST] "
+    "{{ messages[0].content + '\\n\\n' if loop.last and messages[0].role == 'system' else '' }}{{ m.content }}[/INST]"
+    "{% elif m.role == 'assistant' %} {{ m.content + eos_token }}{% endif %}{% endfor %}"
+)
+"""Like Mistral 0.3's, it puts the system message into the user's, if that is the last message."""
 
 
 def _with_start(inner):
@@ -51,7 +61,7 @@ def byte_level(split="qwen2", start=False):
     return inner
 
 
-def sentencepiece(legacy=True):
+def sentencepiece(legacy=True, normalized=False):
     """As transformers converts Llama 2's: a merge for every way to make each piece, in the order of the pieces."""
     words = dict.fromkeys(f"▁{word}" for word in TEXT.split())
     parts = {word[i:j]: None for word in words for i in range(len(word)) for j in range(i + 1, len(word) + 1)}
@@ -65,7 +75,7 @@ def sentencepiece(legacy=True):
         inner.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     inner.decoder = decoders.Sequence(steps)
-    inner.add_special_tokens(["<unk>", "<s>", "</s>"])
+    inner.add_special_tokens([tokenizers.AddedToken(text, normalized=normalized) for text in ("<unk>", "<s>", "</s>")])
     _with_start(inner)
     return inner
 

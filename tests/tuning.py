@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rustingbrain.data.examples.reader import Example
+from rustingbrain.data.examples.reader import Example, ExampleReader
 
 from .toys import DENSE
 
@@ -39,3 +39,13 @@ def padded(some):
     return np.array(inputs), np.array(
         [np.pad(x.targets, (0, length - len(x.inputs)), constant_values=-100) for x in some]
     )
+
+
+def talk(*contents):
+    return [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(contents)]
+
+
+def shown(tokenizer, record):
+    """The text of each of a record's examples, with what is learnt in brackets."""
+    reader = ExampleReader(tokenizer, 999)
+    return [example.marked(reader.tokenizer, "[", "]") for example in reader.read([("here", record)]).kept]

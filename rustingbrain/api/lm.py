@@ -1,18 +1,18 @@
 """The public language model. Its methods check their arguments and call the packages that do the work."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack, overload
 
 from ..checks import known_names, number, whole_number
 from ..data.text import Paths, StrPath
 from ..data.tokenizer import N_BYTES, Tokenizer
-from ..data.tokenizer.chat import Messages
+from ..data.tokenizer.messages import Messages
 from ..formats import adapter as adapter_format
 from ..formats import lm as lm_format
 from ..formats.adapter import AdapterConfig
 from ..inference import completion
-from ..inference.completion import NEW_TOKENS, Options
+from ..inference.completion import NEW_TOKENS, Completion, Options, Stream
 from ..models.transformer import Transformer
 from ..nn import Parameter
 from ..runs import schema
@@ -51,11 +51,7 @@ class TransformerLm(Transformer):
 
     @tokenizer.setter
     def tokenizer(self, tokenizer: Tokenizer | None) -> None:
-        if tokenizer is not None and tokenizer.vocab_size > self.config.vocab_size:
-            raise ValueError(
-                f"The tokenizer has {tokenizer.vocab_size} tokens, more than vocab_size ({self.config.vocab_size})."
-            )
-        self._tokenizer = tokenizer
+        self._tokenizer = tokenizer and tokenizer.limited_to(self.config.vocab_size)
 
     def need_tokenizer(self) -> Tokenizer:
         """The tokenizer, or a ValueError if there is none."""
@@ -119,41 +115,56 @@ class TransformerLm(Transformer):
         """Loss, perplexity and bits per byte on text, in windows of seq_len: by default max_seq_len, up to 2,048.
 
         Each document begins with the start token if the tokenizer has one, and all later tokens are predicted once.
+        In files of examples, as `finetune` takes them, the answers alone are predicted.
         """
         return measure_text(self, self.need_tokenizer(), text, seq_len, encoding, text_field)
 
     @overload
-    def generate(self, prompt: str, max_new_tokens: int = ..., **options: Unpack[Options]) -> str: ...  # type: ignore[overload-overlap]
+    def generate(self, prompt: str, max_new_tokens: int = ..., **options: Unpack[Options]) -> Completion: ...  # type: ignore[overload-overlap]
     @overload
-    def generate(self, prompt: Sequence[str], max_new_tokens: int = ..., **options: Unpack[Options]) -> list[str]: ...
+    def generate(
+        self, prompt: Sequence[str], max_new_tokens: int = ..., **options: Unpack[Options]
+    ) -> list[Completion]: ...
 
     def generate(
         self, prompt: str | Sequence[str], max_new_tokens: int = NEW_TOKENS, **options: Unpack[Options]
-    ) -> str | list[str]:
+    ) -> Completion | list[Completion]:
         """The text that follows a prompt, or each of a list, up to an end token or a `stop` string.
 
         The options are temperature=0.8 (0 is greedy), top_k=None, top_p=1, min_p=0, repetition_penalty=1, stop=None
-        (one string or several) and seed=None, which makes sampling repeat.
+        (one string or several) and seed=None, which makes sampling repeat. Each text is a str that also has
+        `finish_reason` ("stop" or "length"), `prompt_tokens` and `completion_tokens`.
         """
         if isinstance(prompt, str | bytes | Mapping):  # the last two are refused by name
             return completion.complete(self, self.need_tokenizer(), [prompt], max_new_tokens, options)[0]
         return completion.complete(self, self.need_tokenizer(), list(prompt), max_new_tokens, options)
 
-    def chat(self, messages: Messages, max_new_tokens: int = NEW_TOKENS, **options: Unpack[Options]) -> str:
-        """The assistant's answer to messages such as [{"role": "user", "content": "Hello"}]."""
-        return "".join(completion.stream_answer(self, self.need_tokenizer(), messages, max_new_tokens, options))
+    @overload
+    def chat(self, messages: Messages, max_new_tokens: int = ..., **options: Any) -> Completion: ...
+    @overload
+    def chat(self, messages: Sequence[Messages], max_new_tokens: int = ..., **options: Any) -> list[Completion]: ...
 
-    def stream(
-        self, prompt: str | Messages, max_new_tokens: int = NEW_TOKENS, **options: Unpack[Options]
-    ) -> Iterator[str]:
+    def chat(
+        self, messages: Messages | Sequence[Messages], max_new_tokens: int = NEW_TOKENS, **options: Any
+    ) -> Completion | list[Completion]:
+        """The assistant's answer to messages such as [{"role": "user", "content": "Hello"}], or to each of a list.
+
+        `options` are those of `generate`, and the chat template's variables, such as `tools` and `enable_thinking`.
+        """
+        if isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple):
+            return completion.answer(self, self.need_tokenizer(), messages, max_new_tokens, options)
+        return completion.answer(self, self.need_tokenizer(), [messages], max_new_tokens, options)[0]
+
+    def stream(self, prompt: str | Messages, max_new_tokens: int = NEW_TOKENS, **options: Any) -> Stream:
         """What `generate` gives for a prompt, or `chat` for messages, in pieces as it is written."""
-        if isinstance(prompt, str):
-            return completion.stream_text(self, self.need_tokenizer(), prompt, max_new_tokens, options)
-        return completion.stream_answer(self, self.need_tokenizer(), prompt, max_new_tokens, options)
+        return completion.stream(self, self.need_tokenizer(), prompt, max_new_tokens, options)
 
-    def save(self, path: StrPath, *, overwrite: bool = False) -> None:
-        """Write a Hugging Face model folder. It replaces a model saved earlier, and anything else only if asked."""
-        lm_format.save(Path(path), self, self.tokenizer, overwrite)
+    def save(self, path: StrPath, *, dtype: str = "float32", overwrite: bool = False) -> None:
+        """Write a Hugging Face model folder, with weights in "float32" or "bfloat16".
+
+        It replaces a model saved earlier, and anything else only if asked.
+        """
+        lm_format.save(Path(path), self, self.tokenizer, overwrite, dtype)
 
     def export(
         self, path: StrPath, type: str = "q8_0", *, context_length: int | None = None, overwrite: bool = False

@@ -80,7 +80,8 @@ def _language_model(source: hub.Source, fields: dict[str, Any], block: BlockType
         raise ValueError(f"{path} was built with its own block; open it with rb.load(path, block={own_block}).")
     if not own_block and block is not Block:
         raise ValueError(f"{path} was built with the standard block, and cannot be opened with another.")
-    tokenizer = lm.read_tokenizer(path)
+    if tokenizer := lm.read_tokenizer(path):
+        tokenizer = tokenizer.limited_to(config.vocab_size)  # any refusal comes before the download
     source.fetch(folder.weight_files(path))
     with folder.open_weights(path) as read:
         model = TransformerLm(config, **options, block=block, weights=lm.fused(read, config, fields["model_type"]))

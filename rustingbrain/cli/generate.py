@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Iterable
-from typing import Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -12,6 +13,9 @@ from .models import Model, Quantize, language_model
 from .options import Backend, Json, Precision, Threads
 from .output import print_json, print_text, printable
 
+if TYPE_CHECKING:
+    from ..inference.completion import Completion
+
 
 def generate(
     model: Model,
@@ -20,6 +24,7 @@ def generate(
     ] = None,
     chat: Annotated[bool, Option("--chat", help="Answer as an assistant: without PROMPT, each line typed.")] = False,
     system: Annotated[str | None, Option(help="The system message, for --chat.")] = None,
+    tools: Annotated[Path | None, Option(help="A JSON file that lists the tools, for --chat.")] = None,
     max_new_tokens: int = 200,
     temperature: Annotated[float, Option(help="0 always takes the most likely token.")] = 0.8,
     top_k: Annotated[int | None, Option(help="Sample among this many most likely tokens.")] = None,
@@ -37,19 +42,30 @@ def generate(
     """Print a prompt and how a model continues it, or hold a conversation."""
     if prompt is None and not chat:
         raise ValueError("Give a PROMPT to continue, or --chat for a conversation.")
-    if system is not None and not chat:
-        raise ValueError("--system is a message of a conversation, so it needs --chat.")
+    if (system is not None or tools) and not chat:
+        raise ValueError(f"{'--tools' if tools else '--system'} is part of a conversation, so it needs --chat.")
     lm = language_model(model, backend, precision, threads, quantize)
     options: dict[str, Any] = dict(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, stop=stop, seed=seed)
     options |= dict(repetition_penalty=repetition_penalty, max_new_tokens=max_new_tokens)
+    if tools:
+        from ..data.records import records
+
+        options["tools"] = [tool for _, tool in records(tools)]
     if prompt is None:
         _converse(rb.Conversation(lm, system, **options), as_json)
         return
-    pieces = rb.Conversation(lm, system, **options).say(prompt) if chat else lm.stream(prompt, **options)
+    messages = [] if system is None else [{"role": "system", "content": system}]
+    pieces = lm.stream([*messages, {"role": "user", "content": prompt}] if chat else prompt, **options)
     if as_json:
-        print_json({"prompt": prompt, "text": "".join(pieces)})
+        print_json({"prompt": prompt, "text": "".join(pieces)} | vars(pieces.completion))
     else:
         _show(pieces, "" if chat else prompt)
+        _say_if_cut(pieces.completion)
+
+
+def _say_if_cut(completion: "Completion | None") -> None:
+    if completion is not None and completion.finish_reason == "length":
+        print(f"Cut off after {completion.completion_tokens:,} tokens; --max-new-tokens allows more.", file=sys.stderr)
 
 
 def _show(pieces: Iterable[str], start: str = "") -> None:
@@ -63,7 +79,7 @@ def _show(pieces: Iterable[str], start: str = "") -> None:
 
 def _converse(conversation: "rb.Conversation", as_json: bool) -> None:
     """Answers each line of standard input. At a terminal, neither Ctrl-C nor a refused message ends it."""
-    interactive = sys.stdin.isatty()
+    interactive, answers = sys.stdin.isatty(), []
     if interactive:
         print("Ctrl-C stops an answer, and Ctrl-D (on Windows, Ctrl-Z) ends the conversation.", file=sys.stderr)
     while True:
@@ -78,8 +94,10 @@ def _converse(conversation: "rb.Conversation", as_json: bool) -> None:
             answer = conversation.say(line.rstrip("\r\n"))
             if as_json:
                 list(answer)  # generating it adds it to the messages
+                answers.append(vars(conversation.completion))
             else:
                 _show(answer)
+                _say_if_cut(conversation.completion)
         except KeyboardInterrupt:
             if not interactive:
                 raise
@@ -88,4 +106,4 @@ def _converse(conversation: "rb.Conversation", as_json: bool) -> None:
                 raise
             print(f"Error: {printable(str(error))}", file=sys.stderr)
     if as_json:
-        print_json({"messages": conversation.messages})
+        print_json({"messages": conversation.messages, "answers": answers})

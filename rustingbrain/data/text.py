@@ -1,4 +1,4 @@
-"""Turns a file's bytes, compressed or not, into text or JSON lines."""
+"""Turns a file's bytes, compressed or not, into text."""
 
 import bz2
 import gzip
@@ -6,6 +6,7 @@ import io
 import json
 import lzma
 import os
+import sys
 import sysconfig
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -13,16 +14,28 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO, TypeAlias
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 StrPath: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = StrPath | Iterable[StrPath]
 
 PART = 1 << 20
 """Characters read at a time."""
-LONGEST_LINE = 1 << 26
-COMPRESSED: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".dz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-DAMAGED = (EOFError, OSError, zlib.error, lzma.LZMAError)
+COMPRESSED: dict[str, Callable[..., Any]] = {
+    ".gz": gzip.open,
+    ".gzip": gzip.open,
+    ".dz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": zstd.open,
+    ".zstd": zstd.open,
+}
+DAMAGED = (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError)
 """What the decompressors raise."""
-_BOM = "\ufeff"
+BOM = "\ufeff"
 _ADVICE = "If it is text in another encoding, name that with --encoding (encoding= in Python), such as"
 
 
@@ -48,7 +61,7 @@ def check_encoding(encoding: str) -> None:
 
 
 @contextmanager
-def _opened(file: Path, encoding: str) -> Iterator[TextIO]:
+def open_text(file: Path, encoding: str) -> Iterator[TextIO]:
     if as_paths(file)[0].is_dir():
         raise IsADirectoryError(f"{file} is a folder; give a file in it.")
     check_encoding(encoding)
@@ -68,7 +81,7 @@ def _opened(file: Path, encoding: str) -> Iterator[TextIO]:
             raise ValueError(f"{file} is cut short, damaged or not a {file.suffix} file: {error}") from None
 
 
-def _checked(text: str, file: Path) -> str:
+def checked_text(text: str, file: Path) -> str:
     if "\0" in text:
         raise ValueError(f"{file} is binary, not text: it holds NUL bytes. {_ADVICE} utf-16-le.")
     return text
@@ -76,10 +89,10 @@ def _checked(text: str, file: Path) -> str:
 
 def text_parts(file: Path, encoding: str = "utf-8") -> Iterator[str]:
     """A file's text, PART characters at a time. Line ends become "\\n" and a byte order mark is dropped."""
-    with _opened(file, encoding) as stream:
-        part = stream.read(1).removeprefix(_BOM)
+    with open_text(file, encoding) as stream:
+        part = stream.read(1).removeprefix(BOM)
         while part := part + stream.read(PART - len(part)):
-            yield _checked(part, file)
+            yield checked_text(part, file)
             part = ""
 
 
@@ -101,28 +114,6 @@ def read_json(file: Path) -> dict[str, Any]:
         return dict(json.loads(file.read_bytes()))
     except (ValueError, TypeError, RecursionError) as error:
         raise ValueError(f"{file} is truncated or damaged: {error}") from None
-
-
-def json_lines(file: Path, encoding: str = "utf-8") -> Iterator[tuple[int, Any]]:
-    """The value on each line that is not blank, with the line's number."""
-    with _opened(file, encoding) as stream:
-        for number, line in enumerate(iter(lambda: stream.readline(LONGEST_LINE), ""), 1):
-            if len(line) == LONGEST_LINE:
-                raise ValueError(
-                    f"{file}, line {number}: longer than {LONGEST_LINE:,} characters. Put one JSON object on each "
-                    "line, and a text that long in a .txt file."
-                )
-            if not (line := line.removeprefix(_BOM).rstrip()):  # files that were joined have a mark each
-                continue
-            try:
-                value = json.loads(line)
-            except (ValueError, RecursionError) as error:
-                _checked(line, file)
-                why = f"{error.msg}: column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-                raise ValueError(
-                    f"{file}, line {number}: not JSON ({why}). Each line must hold one whole JSON object."
-                ) from None
-            yield number, value
 
 
 def standard_library_sources() -> list[Path]:

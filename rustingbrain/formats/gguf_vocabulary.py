@@ -56,8 +56,11 @@ def add(writer: Any, tokenizer: Tokenizer, vocab_size: int) -> None:
     # llama.cpp takes the size of the vocabulary from this list.
     tokens, kinds = [f"[PAD{i}]" for i in range(vocab_size)], [Kind.UNUSED] * vocab_size
     for text, i in model["vocab"].items():
-        tokens[i], kinds[i] = text, Kind.BYTE if model["byte_fallback"] and _BYTE.fullmatch(text) else Kind.NORMAL
+        if i < vocab_size:
+            tokens[i], kinds[i] = text, Kind.BYTE if model["byte_fallback"] and _BYTE.fullmatch(text) else Kind.NORMAL
     for token in spec["added_tokens"]:
+        if token["id"] >= vocab_size:
+            continue
         for field in ("lstrip", "rstrip", "single_word"):
             if token[field]:
                 _refuse(f"{field} on the token {token['content']!r}")
@@ -71,7 +74,9 @@ def add(writer: Any, tokenizer: Tokenizer, vocab_size: int) -> None:
     writer.add_token_list(tokens)
     writer.add_token_types([int(kind) for kind in kinds])
     _add_special_tokens(writer, tokenizer)
-    if tokenizer.chat_template:
+    if len(named := tokenizer.config.chat_templates) > 1:
+        writer.add_chat_template([{"name": name, "template": source} for name, source in named.items()])
+    elif tokenizer.chat_template:
         writer.add_chat_template(tokenizer.chat_template)
 
 
@@ -128,8 +133,8 @@ def _add_special_tokens(writer: Any, tokenizer: Tokenizer) -> None:
     if not ends:
         ends = tokenizer.encode(END_OF_TRANSMISSION).tolist()[-1:]
     adders = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id
-    for add_end, token in zip(adders, ends, strict=False):
-        add_end(token)
+    for add_id, token in zip(adders, ends, strict=False):
+        add_id(token)
     if len(ends) > len(adders):
         left = [tokenizer.decode([token]) for token in ends[len(adders) :]]
         warnings.warn(f"GGUF holds three end tokens, so llama.cpp may not stop at {left}.", stacklevel=2)
@@ -137,5 +142,7 @@ def _add_special_tokens(writer: Any, tokenizer: Tokenizer) -> None:
     starts = [token for token in (*tokenizer.start_ids, named, *ends) if token is not None]
     if starts:
         writer.add_bos_token_id(starts[0])
-    writer.add_add_bos_token(bool(tokenizer.start_ids))
-    writer.add_add_eos_token(False)
+    # As in llama.cpp's converter, what tokenizer_config.json says overrules tokenizer.json.
+    add_start, add_end = (tokenizer.config.fields.get(f"add_{name}_token") for name in ("bos", "eos"))
+    writer.add_add_bos_token(add_start if isinstance(add_start, bool) else bool(tokenizer.start_ids))
+    writer.add_add_eos_token(add_end is True)

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from ..data.text import StrPath
+from ..data.tokenizer.config import MORE_TEMPLATES
 from .folder import ADAPTER_CONFIG, CONFIG, INDEX, TOKENIZER_FILES
 
 PREFIX = "hf://"
 """Marks a Hub name that could be taken for a path."""
 
 _NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_SMALL_FILES = [CONFIG, INDEX, *TOKENIZER_FILES, ADAPTER_CONFIG]
+_SMALL_FILES = [CONFIG, INDEX, *TOKENIZER_FILES, MORE_TEMPLATES, ADAPTER_CONFIG]
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,13 @@
 """A language model's folder, which is a Hugging Face folder."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..backends.operands import FLOAT32
+from ..backends.operands import BFLOAT16, FLOAT32
+from ..checks import one_of
 from ..data.tokenizer import Tokenizer
 from ..models.config import LmConfig, RopeScaling
 from ..models.transformer import Block, Transformer
@@ -17,23 +18,27 @@ from .folder import CONFIG, SECTION, TOKENIZER, write
 from .tensors import Stored
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+DTYPES = {"float32": FLOAT32, "bfloat16": BFLOAT16}
 
 
-def save(folder: Path, model: Transformer, tokenizer: Tokenizer | None, overwrite: bool) -> None:
+def save(
+    folder: Path, model: Transformer, tokenizer: Tokenizer | None, overwrite: bool, dtype: str = "float32"
+) -> None:
     """One parameter at a time is copied from the model, with its adapter merged in."""
     model.refuse_if_quantized("saved")
+    stored = DTYPES[one_of("dtype", dtype, DTYPES)]
     config, parameters = model.config, lora.base_parameters(model)
     block = None if model.block is Block else getattr(model.block, "__name__", type(model.block).__name__)
     model_type = huggingface.OWN_TYPE if block else huggingface.model_type_of(config, tokenizer)
     fields = huggingface.config_fields(config, model_type)
-    fields |= {"bos_token_id": None, "eos_token_id": None, "dtype": "float32"}
+    fields |= {"bos_token_id": None, "eos_token_id": None, "dtype": dtype}
     fields |= tokenizer.special_ids if tokenizer else {}
     layout = {
-        piece: (shape, FLOAT32)
+        piece: (shape, stored)
         for name, parameter in parameters.items()
         for piece, shape in pieces(name, parameter.shape, config, model_type).items()
     }
-    arrays = (weight.astype(FLOAT32, copy=False) for _, weight in lora.merged_weights(model))
+    arrays = (weight.astype(stored, copy=False) for _, weight in lora.merged_weights(model))
     section = {"config": asdict(config), "block": block}
     write(folder, fields, section, layout, arrays, overwrite, tokenizer.save if tokenizer else None)
 
@@ -56,11 +61,17 @@ def read_config(fields: dict[str, Any]) -> tuple[LmConfig, str | None]:
     section = fields[SECTION]
     scaling = section["config"].get("rope_scaling")
     config = LmConfig(**section["config"] | {"rope_scaling": scaling and RopeScaling(**scaling)})
-    # transformers reads the outer fields and we read our section: an edit to one would make them differ silently.
-    for key, value in huggingface.config_fields(config, fields["model_type"]).items():
-        if fields.get(key, value) != value:
-            raise ValueError(f"{key} is {fields[key]!r}, but its {SECTION!r} section implies {value!r}.")
-    return config, section["block"]
+    model_type = fields["model_type"]
+    if model_type == huggingface.OWN_TYPE:
+        return config, section["block"]
+    # The family's fields rule, since other tools edit them and pass our section on as it is. That adds only what
+    # bears on training, and which sizes were left to follow the others.
+    training = {name: getattr(config, name) for name in ("dropout", "balance_loss", "router_z_loss")}
+    theirs = replace(published.read_config(fields), **training)
+    unchanged = huggingface.model_type_of(config, None) == huggingface.model_type_of(theirs, None)
+    if unchanged and huggingface.config_fields(config, model_type) == huggingface.config_fields(theirs, model_type):
+        return config, None
+    return theirs, None
 
 
 def read_tokenizer(folder: Path) -> Tokenizer | None:

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-BROKEN = "\N{REPLACEMENT CHARACTER}"
-"""What the first bytes of a character decode to."""
+from ..data.tokenizer.tokenizer import BROKEN
 
 
 class TextStream:

@@ -4,17 +4,18 @@ import hashlib
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..backends.operands import IGNORED
-from ..data.corpus.sources import find_files, format_of, suffix
+from ..data.corpus.sources import examples_in, find_files
 from ..data.examples.batches import PackedBatches
-from ..data.examples.reader import Example, ExampleReader, Examples, Record, records_in, split_examples
-from ..data.text import json_lines
+from ..data.examples.reader import Example, ExampleReader, split_examples
+from ..data.records import Record
+from ..data.records import records as records_in
 from ..data.tokenizer import Tokenizer
 from ..models.config import LmConfig
 from ..training.settings import RunSettings, TextSettings
@@ -51,17 +52,10 @@ def tuning_data(
         return
     with warnings.catch_warnings(record=True) as left_out:  # text is listed again, which warns for itself
         files = find_files(run.settings["data"], text.encoding, [*filter(None, [run.out]), *map(Path, text.val or ())])
-    if tables := [file for file in files if suffix(file) in (".csv", ".tsv", ".xlsx")]:
-        raise ValueError(
-            f'{tables[0]} is a table. Write its rows as JSONL, one {{"prompt": ..., "completion": ...}} a line.'
-        )
-    examples = [] if text.text_field else [file for file in files if _holds_examples(file, text.encoding)]
-    if others := examples and [file for file in files if file not in examples and file.stat().st_size]:
-        raise ValueError(f"{examples[0]} holds examples and {others[0]} plain text; a run takes one kind or the other.")
-    if examples:
+    if examples := examples_in(files, text.encoding, text.text_field):
         for warning in left_out:
             warnings.warn(warning.message, stacklevel=1)
-        yield _from_examples(run, records_in(files, text.encoding), tokenizer, config)
+        yield _from_examples(run, examples, tokenizer, config)
         return
 
     corpus = read_corpus(
@@ -74,31 +68,18 @@ def tuning_data(
         yield TuningData(tokenizer, data, (how.batch_size, seq_len), lambda epochs: math.ceil(epochs * per_epoch))
 
 
-def _holds_examples(file: Path, encoding: str) -> bool:
-    """Whether its first line is one, whatever the file is called. If not, it is text."""
-    if format_of(file) == "parquet":
-        return False
-    named_json = format_of(file) == "jsonl"
-    try:
-        with closing(json_lines(file, encoding)) as lines:  # type: ignore[type-var]
-            first = next(lines, (0, None))[1]
-    except ValueError:
-        if named_json:
-            raise
-        return False
-    if isinstance(first, dict) and ("messages" in first or "completion" in first):
-        return True
-    return named_json and first is not None and not (isinstance(first, dict) and "text" in first)
-
-
 def _from_examples(run: Run, records: Iterator[Record], tokenizer: Tokenizer, config: LmConfig) -> TuningData:
     text, how = pick(TextSettings, run.settings), pick(RunSettings, run.settings)
     reader = ExampleReader(tokenizer, config.checked_seq_len(how.seq_len))
-    read = [_checked(reader.read(records), "data", reader.seq_len, config)]
+    read = [reader.read(records)]
+    read[0].check("data", reader.seq_len, config.max_seq_len)
     if text.val:
-        held = records_in(find_files(text.val, text.encoding), text.encoding)
-        read.append(_checked(reader.read(held), "validation data", reader.seq_len, config))
-    training, validation = (read[0].kept, read[1].kept) if text.val else split_examples(read[0].kept, text.val_fraction)
+        files = find_files(text.val, text.encoding)
+        read.append(reader.read(record for file in files for record in records_in(file, text.encoding)))
+        read[1].check("validation data", reader.seq_len, config.max_seq_len)
+        training, validation = read[0].kept, read[1].kept
+    else:
+        training, validation = split_examples(read[0].kept, text.val_fraction, read[0].origins)
 
     packed = partial(
         PackedBatches, batch_size=how.batch_size, max_seq_len=config.max_seq_len, window=config.sliding_window
@@ -110,6 +91,8 @@ def _from_examples(run: Run, records: Iterator[Record], tokenizer: Tokenizer, co
         f"{n_tokens:,} tokens are answers; about {len(training) / batches.steps(1):.0f} examples a step, "
         f"packed into {batches.n_rows} x {batches.seq_len} tokens"
     )
+    if read[0].unlearnt:
+        description += f"; {read[0].unlearnt:,} records are marked as not to be learnt"
     fingerprint = hashlib.sha256(b"|".join(b"".join(x.digest for x in side) for side in (training, validation)))
     answers = [_answers(x) for x in (validation or training)[:BYTES_SAMPLE]]
     bytes_per_token = sum(len(reader.tokenizer.decode(ids).encode()) for ids in answers) / sum(map(len, answers))
@@ -126,23 +109,3 @@ def _from_examples(run: Run, records: Iterator[Record], tokenizer: Tokenizer, co
 
 def _answers(example: Example) -> Any:
     return example.targets[example.targets != IGNORED]
-
-
-def _checked(examples: Examples, what: str, seq_len: int, config: LmConfig) -> Examples:
-    n_long, n_all = len(examples.cut) + len(examples.dropped), len(examples.kept) + len(examples.dropped)
-    if not n_all:
-        raise ValueError(f"The {what} has no examples.")
-    cure = f"The longest has {examples.longest:,}"
-    if examples.longest <= config.max_seq_len:
-        cure += f", and --seq-len {examples.longest} (seq_len= in Python) would keep all of them whole."
-    else:
-        cure += f", and the model's max_seq_len is {config.max_seq_len:,}."
-    if not examples.kept:
-        raise ValueError(f"No example in the {what} reaches an answer within {seq_len:,} tokens. {cure}")
-    if n_long:
-        fates = {"cut short": examples.cut, "left out, having no answer within that": examples.dropped}
-        told = " and ".join(f"{len(places):,} {fate} (first: {places[0]})" for fate, places in fates.items() if places)
-        warnings.warn(
-            f"{n_long:,} of {n_all:,} examples are longer than {seq_len:,} tokens: {told}. {cure}", stacklevel=1
-        )
-    return examples

@@ -1,4 +1,4 @@
-"""A language model's loss, perplexity and bits per byte on text files."""
+"""A language model's loss, perplexity and bits per byte on text files, or on the answers in files of examples."""
 
 import math
 from collections import defaultdict
@@ -8,7 +8,9 @@ import numpy as np
 
 from ..backends.operands import IGNORED
 from ..data.batches import windows
-from ..data.corpus.documents import documents
+from ..data.corpus.documents import check_text_field, documents_in
+from ..data.corpus.sources import examples_in, find_files
+from ..data.examples.reader import ExampleReader
 from ..data.text import Paths
 from ..data.tokenizer import Tokenizer
 from ..models.transformer import Transformer
@@ -24,11 +26,21 @@ def measure_text(
     model: Transformer, tokenizer: Tokenizer, text: Paths, seq_len: int | None, encoding: str, text_field: str | None
 ) -> dict[str, float]:
     seq_len = model.config.checked_seq_len(seq_len)
+    files = find_files(text, encoding)
+    check_text_field(files, text_field)
+    records = examples_in(files, encoding, text_field)
     n_bytes = 0
 
     def all_windows() -> Iterator[Windows]:
         nonlocal n_bytes
-        for parts in documents(text, encoding, text_field):
+        if records is not None:
+            examples = ExampleReader(tokenizer, seq_len).read(records)
+            examples.check("data", seq_len, model.config.max_seq_len)
+            for inputs, targets in examples.kept:
+                n_bytes += len(tokenizer.decode(targets[targets != IGNORED]).encode())
+                yield inputs[None], targets[None]
+            return
+        for parts in documents_in(files, encoding, text_field):
             rest = np.array(tokenizer.start_ids, np.int32)
             for ids, size in tokenizer.encode_parts(parts):
                 n_bytes += size - (tokenizer.n_bytes(ids[0]) if len(ids) and not len(rest) else 0)

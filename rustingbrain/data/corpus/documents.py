@@ -2,17 +2,22 @@
 
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
+from collections import Counter
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from ...extras import install_line
-from ..text import PART, Paths, all_empty, json_lines, text_parts
-from .sources import find_files, format_of
+from ..examples.reader import ExampleReader
+from ..examples.spellings import FORMS
+from ..records import Record, format_of, records
+from ..text import PART, Paths, all_empty, text_parts
+from ..tokenizer import Tokenizer
+from .sources import find_files, holds_examples
 
 TEXT_FIELD = "text"
-_ROWS_AT_ONCE = 64
+_SAMPLE = 100
+"""The records in which the text is sought, when no field has its name."""
 _CHOOSE = "Name the one that holds the text with --text-field (text_field= in Python)."
 
 
@@ -26,19 +31,34 @@ def documents(paths: Paths, encoding: str = "utf-8", text_field: str | None = No
 def check_text_field(files: list[Path], text_field: str | None) -> None:
     if text_field is not None and all(format_of(file) == "text" for file in files):
         raise ValueError(
-            f"--text-field is for files named .jsonl or .parquet, but {files[0]} would be read as plain text. "
+            f"--text-field is for files named .jsonl, .csv or .parquet, but {files[0]} would be read as plain text. "
             "Rename it or leave the option out."
         )
 
 
+def needs_rendering(file: Path, encoding: str, text_field: str | None) -> bool:
+    """Whether it holds examples, and no text field that has them written out."""
+    return text_field is None and holds_examples(file, encoding) and TEXT_FIELD not in next(records(file, encoding))[1]
+
+
 def documents_in(
-    files: list[Path], encoding: str, text_field: str | None, on_bytes: Callable[[int], None] = lambda size: None
+    files: list[Path],
+    encoding: str,
+    text_field: str | None,
+    tokenizer: Tokenizer | None = None,
+    on_bytes: Callable[[int], None] = lambda size: None,
 ) -> Iterator[Iterator[str]]:
-    """Documents that are not blank. Every part but the last has PART characters. `on_bytes` gets each file's size."""
-    field = TEXT_FIELD if text_field is None else text_field
+    """Documents that are not blank. Every part but the last has PART characters. `on_bytes` gets each file's size.
+
+    With a tokenizer, examples are documents too, as its chat template writes them.
+    """
     found = False
     for file in files:
-        for parts in _READERS[format_of(file)](file, encoding, field):
+        if tokenizer and needs_rendering(file, encoding, text_field):
+            each = _examples(file, encoding, ExampleReader(tokenizer))
+        else:
+            each = (_plain if format_of(file) == "text" else _fields)(file, encoding, text_field)
+        for parts in each:
             first = next(parts, "")
             if len(first) == PART or (first and not first.isspace()):
                 found = True
@@ -48,64 +68,64 @@ def documents_in(
         raise all_empty(files)
 
 
-def _plain(file: Path, encoding: str, field: str) -> Iterator[Iterator[str]]:
+def _plain(file: Path, encoding: str, field: str | None) -> Iterator[Iterator[str]]:
     parts = text_parts(file, encoding)
     first = next(parts, "")
-    if re.match(rf'\{{(?=").*"{re.escape(field)}": ?"', first):
+    if re.match(rf'\{{(?=").*"{re.escape(field or TEXT_FIELD)}": ?"', first):
         warnings.warn(
             f"{file} looks like JSON lines, but is read as plain text. Name it .jsonl if it is.", stacklevel=1
         )
     yield chain([first], parts)
 
 
-def _jsonl(file: Path, encoding: str, field: str) -> Iterator[Iterator[str]]:
-    for number, record in json_lines(file, encoding):
+def _examples(file: Path, encoding: str, reader: ExampleReader) -> Iterator[Iterator[str]]:
+    for place, record in records(file, encoding):
+        yield from (_parts(text, "the example", place) for text in reader.texts(place, record))
+
+
+def _fields(file: Path, encoding: str, asked: str | None) -> Iterator[Iterator[str]]:
+    remaining = records(file, encoding, only=asked or TEXT_FIELD)
+    if (first := next(remaining, None)) is None:
+        return
+    head, field = [first], asked or TEXT_FIELD
+    if isinstance(first[1], dict) and field not in first[1]:
+        head += islice(remaining, _SAMPLE)
+        field = next((key for key in first[1] if key.lower() == field.lower()), asked or _only_prose(head) or field)
+    name = f'"{field}"'
+    for place, record in chain(head, remaining):
         if not isinstance(record, dict):
-            raise ValueError(f'{file}, line {number}: each line must be one JSON object, such as {{"{field}": "..."}}.')
+            raise ValueError(f'{place}: each record must be one JSON object, such as {{{name}: "..."}}.')
         if field not in record:
-            raise ValueError(f'{file}, line {number}: no field "{field}" among {_listed(record)}. {_CHOOSE}')
-        yield _parts(record[field], field, file, "line", number)
+            examples = "" if asked or record is not first[1] else f" An example is {FORMS}."
+            raise ValueError(f"{place}: no field {name} among {list(record)!r:.200}. {_CHOOSE}{examples}")
+        yield _parts(record[field], name, place)
 
 
-def _parquet(file: Path, encoding: str, field: str) -> Iterator[Iterator[str]]:
-    try:
-        import pyarrow
-        from pyarrow import parquet
-    except ImportError:
-        raise ValueError(f"Parquet needs pyarrow. Run: {install_line('tables')}") from None
-    with file.open("rb") as stream:
-        try:
-            # With a buffer it reads page by page. Otherwise it holds a whole row group, which may be the whole file.
-            table = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-            if field not in (names := table.schema_arrow.names):
-                raise ValueError(f'{file}: no column "{field}" among {_listed(names)}. {_CHOOSE}')
-            batches = table.iter_batches(_ROWS_AT_ONCE, columns=[field], use_threads=False)
-            for number, value in enumerate(chain.from_iterable(batch[0].to_pylist() for batch in batches), 1):
-                yield _parts(value, field, file, "row", number)
-        except (pyarrow.ArrowException, OSError, UnicodeError) as error:
-            raise ValueError(f"{file} is cut short, damaged or not Parquet: {error}") from None
+def _only_prose(head: list[Record]) -> str | None:
+    """The field beside ids, labels and numbers: the longest, and the only one with several words or with structure."""
+    lengths: Counter[str] = Counter()
+    wordy = set()
+    for key, value in (item for _, record in head if isinstance(record, dict) for item in record.items()):
+        lengths[key] += len(value) if isinstance(value, str) else 0
+        if isinstance(value, list) or (isinstance(value, str) and re.search(r"\S\s+\S", value)):
+            wordy.add(key)
+    # A CSV file without a header has its first row in the place of the names.
+    named = all(re.fullmatch(r"([^\W\d][\w.-]*( \w+)?)?", key) for key in lengths)
+    return max(wordy) if named and len(wordy) == 1 and 2 * lengths[max(wordy)] > lengths.total() else None
 
 
-_READERS = {"text": _plain, "jsonl": _jsonl, "parquet": _parquet}
-
-
-def _listed(names: Iterable[str]) -> str:
-    return repr(list(names))[:200]
-
-
-def _parts(value: Any, field: str, file: Path, unit: str, number: int) -> Iterator[str]:
+def _parts(value: Any, name: str, place: str) -> Iterator[str]:
     """A record's text, as a file with that text would give it. Null is an empty document."""
     if value is None:
         return iter(())
     if not isinstance(value, str):
-        raise ValueError(f'{file}, {unit} {number}: "{field}" holds {repr(value)[:60]}, which is not text. {_CHOOSE}')
+        raise ValueError(f"{place}: {name} holds {repr(value)[:60]}, which is not text. {_CHOOSE}")
     try:
         if not value.isascii():
             value.encode()
     except UnicodeEncodeError as error:
         raise ValueError(
-            f'{file}, {unit} {number}: "{field}" holds {value[error.start]!a}, which is half of a character. '
-            "Mend or remove that record."
+            f"{place}: {name} holds {value[error.start]!a}, which is half of a character. Mend or remove that record."
         ) from None
     text = (value.replace("\r\n", "\n").replace("\r", "\n") if "\r" in value else value).removeprefix("\ufeff")
     return iter([text]) if len(text) <= PART else (text[start : start + PART] for start in range(0, len(text), PART))

@@ -34,12 +34,12 @@ class HoldOut:
     n_characters: int
     long_lengths: dict[int, int]
     """By index, the lengths of the documents that are read in several parts."""
-    n_held_buckets: int
-    """A short document is held out if its bucket is below this. With 0, the end of each document is held out."""
+    n_held_buckets: int | None
+    """A short document is held out if its bucket is below this. With None, the end of each is held out."""
 
     @classmethod
-    def survey(cls, documents: Iterable[Iterator[str]], fraction: float) -> "HoldOut":
-        """Read the documents once, to choose what `divide` holds out."""
+    def survey(cls, documents: Iterable[Iterator[str]], fraction: float, whole: bool = False) -> "HoldOut":
+        """Read the documents once, to choose what `divide` holds out. Examples stay `whole`: their end is the answer."""
         bucket_characters = [0] * _N_BUCKETS
         long_lengths = {}
         n_short = 0
@@ -54,10 +54,9 @@ class HoldOut:
         n_held_buckets = int(np.abs(below - wanted).argmin())
         # A few documents that outweigh the rest, or many copies of one, may leave no choice near the fraction.
         error = abs(below[n_held_buckets] - wanted)
-        if n_short < MIN_DOCUMENTS or error > min(wanted, below[-1] - wanted) / 2:
-            n_held_buckets = 0
+        whole = whole or (n_short >= MIN_DOCUMENTS and error <= min(wanted, below[-1] - wanted) / 2)
         n_characters = int(below[-1]) + sum(long_lengths.values())
-        return cls(fraction, n_short + len(long_lengths), n_characters, long_lengths, n_held_buckets)
+        return cls(fraction, n_short + len(long_lengths), n_characters, long_lengths, n_held_buckets if whole else None)
 
     def divide(self, documents: Iterable[Iterator[str]]) -> Iterator[Part]:
         """The text of the documents that were surveyed, in order."""
@@ -74,6 +73,6 @@ class HoldOut:
 
     def _training_length(self, index: int, first: str) -> int:
         length = self.long_lengths.get(index, len(first))
-        if self.n_held_buckets and length < PART:
+        if self.n_held_buckets is not None and length < PART:
             return 0 if _bucket(first) < self.n_held_buckets else length
         return length - int(length * self.fraction)

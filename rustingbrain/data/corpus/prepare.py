@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
@@ -15,11 +15,13 @@ import tokenizers
 
 from ...checks import number, whole_number
 from ...progress import progress_bar, say
+from ..examples.spellings import Conversation, read_example
+from ..records import format_of, records, suffix
 from ..text import Paths, StrPath, as_paths
 from ..tokenizer import SPLIT, Tokenizer
 from ..tokenizer.bpe_sample import bpe_sample
 from . import cache, sources, token_files
-from .documents import check_text_field, documents_in
+from .documents import check_text_field, documents_in, needs_rendering
 from .holdout import HoldOut, Part
 
 LARGE = 1 << 23
@@ -69,15 +71,25 @@ class Corpus:
         files, val_files = _find(as_paths(paths), val, encoding, exclude)
         check_text_field(files + val_files, text_field)
         if progress and len(files) > 1:
-            kinds = Counter(sources.suffix(file) or "without a suffix" for file in files).most_common()
+            kinds = Counter(suffix(file) or "without a suffix" for file in files).most_common()
             say(f"Text from {len(files):,} files: {', '.join(f'{n:,} {kind}' for kind, n in kinds)}")
         with ExitStack() as stack:
-            text = _Text(files, val_files, 0.0 if val_files else val_fraction, encoding, text_field)
+            # A tokenizer that is yet to be learnt will close an answer as an untrained one of its kind does.
+            writer = tokenizer if isinstance(tokenizer, Tokenizer) else Tokenizer.byte()
+            if tokenizer == "bpe":
+                writer = Tokenizer.bpe([], vocab_size)
+            examples = [file for file in files + val_files if needs_rendering(file, encoding, text_field)]
+            fraction = 0.0 if val_files else val_fraction
+            text = _Text(files, val_files, fraction, encoding, text_field, writer if examples else None)
             if progress and text.n_bytes >= LARGE:
                 text.show, text.say = stack.enter_context(progress_bar(True)), say
             if not isinstance(tokenizer, Tokenizer):
                 tokenizer = text.tokenizer(whole_number("vocab_size", vocab_size) if tokenizer == "bpe" else None)
-            return cls(tokenizer, *text.tokens(tokenizer))
+            tokens = text.tokens(tokenizer)
+            if examples and isinstance(read_example(next(records(examples[0], encoding))[1]), Conversation):
+                with suppress(ValueError):  # the char tokenizer cannot chat
+                    tokenizer = tokenizer.for_chat()
+            return cls(tokenizer, *tokens)
 
 
 def _find(paths: list[Path], val: Paths | None, encoding: str, exclude: Path | None) -> tuple[list[Path], list[Path]]:
@@ -99,11 +111,21 @@ class _Text:
     """The passes over a corpus. Each is made only if what it yields is not in the cache."""
 
     def __init__(
-        self, files: list[Path], val_files: list[Path], val_fraction: float, encoding: str, text_field: str | None
+        self,
+        files: list[Path],
+        val_files: list[Path],
+        val_fraction: float,
+        encoding: str,
+        text_field: str | None,
+        writer: Tokenizer | None,
     ) -> None:
+        """`writer` has the chat template for any examples among the files."""
         self._sides = [(files, val_fraction), *([(val_files, 0.0)] if val_files else [])]
-        self._files, self._reading = files + val_files, (encoding, text_field)
-        self._settings = token_files.FORMAT_VERSION, tokenizers.__version__, len(files), val_fraction, *self._reading
+        self._files, self._reading = files + val_files, (encoding, text_field, writer)
+        formats = [format_of(file) for file in self._files]
+        written = writer and (writer.config.fields, writer.end_ids)
+        versions = token_files.FORMAT_VERSION, tokenizers.__version__
+        self._settings = versions, len(files), val_fraction, encoding, text_field, formats, written
         self._stamps = sources.stamps(self._files)
         self.n_bytes = sum(stamp.size for stamp in self._stamps)
         self.show: Callable[[float, str], None] = lambda done, status: None
@@ -170,7 +192,10 @@ class _Text:
     def _surveys(self) -> list[HoldOut]:
         """This first pass also finds any fault in the files, before the slow ones start."""
         advance = self._meter("reading", self.n_bytes)
-        return [HoldOut.survey(documents_in(files, *self._reading, advance), share) for files, share in self._sides]
+        whole = self._reading[2] is not None
+        return [
+            HoldOut.survey(documents_in(files, *self._reading, advance), share, whole) for files, share in self._sides
+        ]
 
     def _parts(self, doing: str) -> Iterator[Part]:
         advance = self._meter(doing, sum(survey.n_characters for survey in self._surveys))

@@ -8,32 +8,26 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from ..text import COMPRESSED, DAMAGED, Paths, as_paths, check_encoding, json_lines, open_bytes
+from ..examples.spellings import is_example
+from ..records import FORMATS, Record, format_of, records, suffix
+from ..text import BOM, COMPRESSED, DAMAGED, Paths, as_paths, check_encoding, open_bytes, open_text
 
-RECORDS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".parquet": "parquet", ".pq": "parquet"}
 _SURELY_TEXT = {".txt", ".text", ".md", ".rst"}
-_UNREADABLE = {".7z", ".arrow", ".doc", ".docx", ".epub", ".pdf", ".rar", ".rtf", ".tar", ".tgz", ".zip", ".zst"}
+_UNREADABLE = {".7z", ".arrow", ".epub", ".pdf", ".rar", ".tar", ".tgz", ".zip"}
+_UNREADABLE |= {".doc", ".docx", ".ods", ".rtf", ".xls", ".xlsx"}
+_NO_TEXT = 'records without a "text" or an example'
 _JUNK = re.compile(r"\..*|~\$.*|__pycache__|__MACOSX|node_modules|Thumbs\.db|desktop\.ini", re.DOTALL)
 _LEFT_OUT = {
     "about the data": re.compile(r"(readme|licen[cs]e|copying|(md5|sha\d+)sums)(\.(md|txt|rst))?", re.IGNORECASE),
     "a backup or unfinished": re.compile(r".*(~|\.(bak|orig|tmp|part|crdownload|incomplete))", re.IGNORECASE),
-    "a table": re.compile(r".*\.[ct]sv(\.gz)?", re.IGNORECASE),
 }
 _TRAINING_SPLIT = re.compile(r"(^|[/.]|\w\d-)train(ing)?[-_./\d]")
 _OTHER_SPLIT = re.compile(r"(^|[/.]|\w\d-)(val|valid|validation|dev|test)[-_./\d]")
 _HEAD = 8192
-
-
-def suffix(file: Path) -> str:
-    """What a file's name says that it holds, once unpacked."""
-    return (Path(file.stem) if file.suffix.lower() in COMPRESSED else file).suffix.lower()
-
-
-def format_of(file: Path) -> str:
-    return RECORDS.get(suffix(file), "text")
 
 
 def find_files(paths: Paths, encoding: str, exclude: Collection[Path] = ()) -> list[Path]:
@@ -48,20 +42,22 @@ def find_files(paths: Paths, encoding: str, exclude: Collection[Path] = ()) -> l
         if path.is_dir():
             files += _in_folder(path, encoding, seen, alone=len(given) == 1)
         elif suffix(path) in _UNREADABLE:
-            raise ValueError(f"{path} is a {suffix(path)} file. Unpack or convert it to text, JSONL or Parquet.")
+            raise ValueError(f"{path} is a {suffix(path)} file. Unpack or convert it to text, JSON, CSV or Parquet.")
         else:
             files.append(path)
     if not files:
-        raise ValueError(f"There is no text, JSONL or Parquet file in {', '.join(map(str, given))}.")
+        raise ValueError(f"There is no text, JSON, CSV or Parquet file in {', '.join(map(str, given))}.")
     return files
 
 
 def _in_folder(folder: Path, encoding: str, seen: set[Path], alone: bool) -> list[Path]:
     reasons = {path: _reason_to_skip(path, encoding) for path in _walk(folder, seen)}
+    if all(reasons.values()):  # then the text may be in a field of another name
+        reasons |= {path: "" for path, why in reasons.items() if why == _NO_TEXT and format_of(path) == "csv"}
     data = {
         path: path.relative_to(folder).as_posix().lower()
         for path, reason in reasons.items()
-        if not reason and suffix(path) in {*RECORDS, ".txt", ".raw", ".tokens"}
+        if not reason and suffix(path) in {*FORMATS, ".txt", ".raw", ".tokens"}
     }
     if any(map(_TRAINING_SPLIT.search, data.values())):
         others = (path for path, name in data.items() if _OTHER_SPLIT.search(name) and not _TRAINING_SPLIT.search(name))
@@ -73,7 +69,7 @@ def _in_folder(folder: Path, encoding: str, seen: set[Path], alone: bool) -> lis
     left_out = "; ".join(f"{_first_names(paths, folder)} ({reason})" for reason, paths in names.items())
     note = left_out and f" Left out of {folder}: {left_out}. A file that you name itself is always read."
     if alone and not files:
-        raise ValueError(f"There is no text, JSONL or Parquet file in {folder}.{note}")
+        raise ValueError(f"There is no text, JSON, CSV or Parquet file in {folder}.{note}")
     if note:
         warnings.warn(note.strip(), stacklevel=2)
     return files
@@ -111,23 +107,50 @@ def _reason_to_skip(path: Path, encoding: str) -> str:
             return reason
     if suffix(path) in _UNREADABLE:
         return "to be unpacked or converted first"
-    if suffix(path) == ".json":
-        return "" if _is_json_lines(path, encoding) else "JSON, but not one record a line"
-    if suffix(path) in RECORDS or suffix(path) in _SURELY_TEXT:
+    if suffix(path) in (".json", ".csv", ".tsv"):
+        return "" if _holds_text(path, encoding) else _NO_TEXT
+    if suffix(path) in FORMATS or suffix(path) in _SURELY_TEXT:
         return ""
     return "binary" if _is_binary(path, encoding) else ""
 
 
-def _is_json_lines(file: Path, encoding: str) -> bool:
-    lines = json_lines(file, encoding)
+def _holds_text(file: Path, encoding: str) -> bool:
+    """Folders also have JSON and CSV files that only describe the data."""
+    found = []
     try:
-        first = next(lines, (0, None))[1]
+        for record in islice(records(file, encoding), 2):
+            found.append(record)
     except ValueError as error:
-        return f"{file}, line" not in str(error)  # a wrong encoding or a damaged archive, which reading reports
+        if not found:
+            return f"{file}, line" not in str(error)  # a wrong encoding or a damaged archive, which reading reports
+        found.append(("", None))
+    if not found or not isinstance(first := found[0][1], dict):
+        return False
+    is_json_lines = format_of(file) == "json" and len(found) > 1 and ": item" not in found[0][0]
+    return is_json_lines or "text" in map(str.lower, first) or is_example(first)
+
+
+def holds_examples(file: Path, encoding: str) -> bool:
+    """Whether its first record is an example. A file of them need not be named as JSON."""
+    if format_of(file) != "text":
+        return is_example(next(records(file, encoding), (None, None))[1])
     try:
-        return isinstance(first, dict) and ("text" in first or next(lines, None) is not None)
+        with open_text(file, encoding) as stream:
+            if not re.match(rf'[{BOM}\s\[]*\{{\s*"', stream.read(256)):
+                return False
+        return is_example(next(records(file, encoding))[1])
     except ValueError:
-        return True
+        return False
+
+
+def examples_in(files: list[Path], encoding: str, text_field: str | None) -> Iterator[Record] | None:
+    """The records of files that hold examples, or None if they hold plain text."""
+    found = set() if text_field else {file for file in files if file.is_file() and holds_examples(file, encoding)}
+    if not found:
+        return None
+    if others := [file for file in files if file not in found and file.stat().st_size]:
+        raise ValueError(f"{min(found)} holds examples and {others[0]} plain text; give one kind or the other.")
+    return (record for file in files for record in records(file, encoding))
 
 
 def _is_binary(file: Path, encoding: str) -> bool:

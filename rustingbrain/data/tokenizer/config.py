@@ -8,6 +8,7 @@ from typing import Any
 
 from ..text import read_json
 
+MORE_TEMPLATES = "additional_chat_templates/*.jinja"
 _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _NOT_CARRIED_OVER = ("auto_map", "backend", "name_or_path", "is_local", "tokenizer_file", "_from_model_config")
 _ID_FIELDS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -16,6 +17,13 @@ _ID_FIELDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 def _optional(file: Path) -> dict[str, Any]:
     fields = read_json(file) if file.exists() else {}
     return {key: value for key, value in fields.items() if key not in _NOT_CARRIED_OVER}
+
+
+def read_template(file: Path) -> str:
+    try:
+        return file.read_text("utf-8-sig")
+    except UnicodeError as error:
+        raise ValueError(f"{file} is not UTF-8 text: {error}") from None
 
 
 @dataclass(frozen=True)
@@ -35,10 +43,9 @@ class TokenizerConfig:
         if "added_tokens_decoder" not in fields:  # the older form
             fields |= _optional(folder / "special_tokens_map.json")
         if (file := folder / "chat_template.jinja").exists():
-            try:
-                fields["chat_template"] = file.read_text("utf-8-sig")
-            except UnicodeError as error:
-                raise ValueError(f"{file} is not UTF-8 text: {error}") from None
+            files = {"default": file} | {other.stem: other for other in sorted(folder.glob(MORE_TEMPLATES))}
+            named = [{"name": name, "template": read_template(path)} for name, path in files.items()]
+            fields["chat_template"] = named if len(named) > 1 else named[0]["template"]
         config, generation = {}, _optional(folder / "generation_config.json")
         with suppress(ValueError):  # beside a lone tokenizer it may be anything, and a model's is checked by its loader
             config = _optional(folder / "config.json")
@@ -51,7 +58,7 @@ class TokenizerConfig:
         ids = {name: config[name] for name in _ID_FIELDS if config.get(name) is not None}
         result = cls(fields, ids | generation, tuple(end_ids))
         try:
-            texts = [*result.tokens.values(), *dict(result.added_tokens), result.chat_template or ""]
+            texts = [*result.tokens.values(), *dict(result.added_tokens), *result.chat_templates.values()]
             if not all(isinstance(text, str) for text in texts):
                 raise TypeError("a token or the chat template is not text")
         except (LookupError, TypeError, AttributeError, ValueError) as error:
@@ -79,13 +86,12 @@ class TokenizerConfig:
         return [(t["content"], {name: bool(t[name]) for name in _TOKEN_OPTIONS if name in t}) for _, t in tokens]
 
     @property
-    def chat_template(self) -> str | None:
-        template = self.fields.get("chat_template")
+    def chat_templates(self) -> dict[str, str]:
+        """By name. transformers takes "tool_use" when there are tools, and otherwise "default"."""
+        template = self.fields.get("chat_template") or {}
         if isinstance(template, list):
-            template = {entry["name"]: entry["template"] for entry in template}
-        return (template.get("default") if isinstance(template, dict) else template) or None
+            return {entry["name"]: entry["template"] for entry in template}
+        return template if isinstance(template, dict) else {"default": template}
 
     def with_chat_template(self, template: str) -> "TokenizerConfig":
-        return (
-            self if template == self.chat_template else replace(self, fields=self.fields | {"chat_template": template})
-        )
+        return replace(self, fields=self.fields | {"chat_template": template})

@@ -1,8 +1,10 @@
 """Text to ids and back, on the `tokenizers` library, so that every tokenizer here is also a Hugging Face one."""
 
 import copy
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +14,16 @@ from tokenizers import decoders, models, pre_tokenizers
 
 from ...checks import whole_number
 from ..text import StrPath
-from . import chat
+from . import chat, templates
 from .config import TokenizerConfig
 from .encoder import Encoder, cut_at_words
+from .messages import Messages, checked
 
 KINDS = ("bpe", "byte", "char")
 END_OF_TEXT = "<|endoftext|>"
 N_BYTES = 256
+BROKEN = "\N{REPLACEMENT CHARACTER}"
+"""What the first bytes of a character decode to."""
 
 # The split of Qwen3.5. It keeps combining marks with their letters, which scripts such as Devanagari need, and
 # llama.cpp computes it exactly. That of o200k_base keeps them too, but llama.cpp only approximates it.
@@ -33,16 +38,34 @@ def _byte_symbols() -> list[str]:
     return [chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(N_BYTES)]
 
 
+def _with_exact_markers(inner: tokenizers.Tokenizer, config: TokenizerConfig) -> tokenizers.Tokenizer:
+    """Marked as normalized, Llama 2's "</s>" would be sought as "▁</s>", and so be found only after a space."""
+    used = " ".join([*config.tokens.values(), *config.chat_templates.values()])
+    changed = {
+        token.content
+        for token in inner.get_added_tokens_decoder().values()
+        if token.normalized and (token.special or token.content in used)
+        if inner.normalizer and inner.normalizer.normalize_str(token.content) != token.content
+    }
+    if not changed:
+        return inner
+    spec = json.loads(inner.to_str())
+    for token in spec["added_tokens"]:
+        token["normalized"] &= token["content"] not in changed
+    return tokenizers.Tokenizer.from_str(json.dumps(spec))
+
+
 class Tokenizer(Encoder):
     """Make one with `bpe`, `byte`, `char` or `load`."""
 
     def __init__(self, inner: tokenizers.Tokenizer, config: TokenizerConfig | None = None) -> None:
         inner.no_truncation()
         inner.no_padding()
-        self.inner, self.config = inner, config or TokenizerConfig()
+        self.config = config or TokenizerConfig()
         for content, options in self.config.added_tokens:
             if inner.token_to_id(content) is None:
                 inner.add_tokens([tokenizers.AddedToken(content, **options)])
+        self.inner = inner = _with_exact_markers(inner, self.config)
         self.ids = np.array(sorted(set(inner.get_vocab().values())), np.int64)
         if not self.ids.size:
             raise ValueError("The tokenizer has no tokens.")
@@ -54,6 +77,18 @@ class Tokenizer(Encoder):
         """Follows each text in training when there are several."""
         self.end_ids: tuple[int, ...] = tuple(dict.fromkeys(listed + ([] if named is None else [named])))
         """Each ends generation: those of the model's config and generation config, and `end_id`."""
+
+    def limited_to(self, vocab_size: int) -> "Tokenizer":
+        """For a model of that size. Added tokens may lie past it, and a text that needs one is then refused."""
+        if self.vocab_size <= vocab_size:
+            return self
+        if not set(self.ids[self.ids >= vocab_size].tolist()) <= self.inner.get_added_tokens_decoder().keys():
+            raise ValueError(f"The tokenizer has {self.vocab_size} tokens, more than vocab_size ({vocab_size}).")
+        other = copy.copy(self)
+        other.limit, other.ids = vocab_size, self.ids[self.ids < vocab_size]
+        other.end_ids = tuple(token for token in self.end_ids if token < vocab_size)
+        other.end_id = self.end_id if self.end_id in other.end_ids else None
+        return other
 
     @classmethod
     def bpe(cls, texts: Iterable[str], vocab_size: int) -> "Tokenizer":
@@ -127,6 +162,8 @@ class Tokenizer(Encoder):
             token = self.config.tokens.get(name)
             ids[f"{name}_id"] = self.config.generation.get(f"{name}_id", token and self.inner.token_to_id(token))
         ids["eos_token_id"] = list(self.end_ids) if len(self.end_ids) > 1 else next(iter(self.end_ids), None)
+        if self.limit is not None and (ids["pad_token_id"] or 0) >= self.limit:
+            ids["pad_token_id"] = None  # transformers cannot build an embedding that lacks its padding token
         return {name: value for name, value in ids.items() if value is not None}
 
     @cached_property
@@ -145,20 +182,28 @@ class Tokenizer(Encoder):
     @property
     def chat_template(self) -> str | None:
         """The Jinja source that `encode_chat` renders."""
-        return self.config.chat_template
+        return self.config.chat_templates.get("default")
 
     def for_chat(self, template: str | None = None) -> "Tokenizer":
-        """A copy whose chat template is `template`, else its own, else the default. What closes an answer is an end."""
-        if template is None and (template := self.chat_template) is None:
-            template = chat.default_template(self.decode(self.start_ids), self._default_closing())
+        """A copy whose chat template is `template`, else its own, else the default. What closes an answer is an end.
+
+        `template` is Jinja source, or the name of one of ours: "default" or "chatml".
+        """
+        if template == "chatml":
+            template = templates.chatml(self.decode(self.start_ids))
+        elif template == "default" or (template is None and self.chat_template is None):
+            template = templates.default(self.decode(self.start_ids), self._default_closing())
         other = copy.copy(self)
-        other.config = self.config.with_chat_template(template)
-        closing = other._chat().closing
-        if closing in self._markers:
-            other.end_ids = tuple(dict.fromkeys([*self.end_ids, self._markers[closing]]))
-        elif closing == chat.END_OF_TRANSMISSION:
+        if template is not None:
+            other.config = self.config.with_chat_template(template)
+        if closing := other.template().closing:
             other.end_ids = tuple(dict.fromkeys([*self.end_ids, int(self.encode(closing)[-1])]))
         return other
+
+    @property
+    def complete_template(self) -> str:
+        """The name of the template of ours that suits its tokens."""
+        return "default" if self.inner.token_to_id("<|im_end|>") is None else "chatml"
 
     def _default_closing(self) -> str:
         if self.end_ids:
@@ -168,38 +213,52 @@ class Tokenizer(Encoder):
         raise ValueError("The tokenizer has no end token, so an answer could never end. Use a bpe or byte tokenizer.")
 
     @cached_property
-    def _markers(self) -> dict[str, int]:
-        """The tokens that can close a turn, by their text."""
-        special = [i for i, token in self.inner.get_added_tokens_decoder().items() if token.special]
-        return {text: i for i in (*special, *self.end_ids) if (text := self.decode([i]))}
+    def _markers(self) -> tuple[list[str], list[str]]:
+        """The text of the special tokens, and of the other added ones."""
+        added = [token for token in self.inner.get_added_tokens_decoder().values() if token.content.strip()]
+        return [token.content for token in added if token.special], [t.content for t in added if not t.special]
 
-    def _chat(self, **variables: Any) -> chat.Template:
-        if self.chat_template is None:
+    def template(self, **variables: Any) -> chat.Template:
+        """The chat template, with the variables that it will be given."""
+        named = self.config.chat_templates
+        if not (source := (variables.get("tools") and named.get("tool_use")) or named.get("default")):
             raise ValueError(
                 "The model has no chat template: it continues plain text. Use an instruct model, or fine-tune this one "
                 "on conversations."
             )
-        ends = [self.decode([token]) for token in self.end_ids]
-        return chat.Template(self.chat_template, self._named_tokens | variables, self._markers.keys(), ends)
+        ends = [self.decode([token]) for token in sorted(self.end_ids, key=lambda token: token != self.end_id)]
+        special, others = self._markers
+        return chat.Template(source, self._named_tokens | variables, [special + ends, others], ends)
 
-    def encode_chat(self, messages: chat.Messages, add_generation_prompt: bool = True, **variables: Any) -> np.ndarray:
+    def encode_chat(self, messages: Messages, add_generation_prompt: bool = True, **variables: Any) -> np.ndarray:
         """int32 ids of messages such as {"role": "user", "content": "Hi"}, by default with the header of an answer.
 
         The template alone writes start tokens. `variables` go to it, such as `tools` or `enable_thinking`.
         """
-        return self.encode(self._chat(**variables).render(chat.checked(messages), add_generation_prompt))
+        return self.encode(self.template(**variables).render(checked(messages), add_generation_prompt))
 
-    def chat_example(self, messages: chat.Messages, **variables: Any) -> tuple[np.ndarray, np.ndarray]:
+    def chat_examples(self, messages: Messages, **variables: Any) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The sequences that teach a conversation: ids, and for each whether it is learnt.
+
+        There is one, unless the template rewrites earlier turns. Then each answer follows its own prompt.
+        """
+        return map(self.encode_passage, self.template(**variables).passages(checked(messages)))
+
+    def chat_example(self, messages: Messages, **variables: Any) -> tuple[np.ndarray, np.ndarray]:
         """The ids of `encode_chat(messages, False)`, and for each whether it is part of an answer or its end marker."""
-        text, spans = self._chat(**variables).answers(chat.checked(messages))
-        try:
-            encoding = self.inner.encode(text, add_special_tokens=False)
-        except Exception:
-            self.encode(text)  # which names the character at fault
-            raise
-        starts, stops = np.array(encoding.offsets).T
-        is_assistant = np.any([(stops > start) & (starts < stop) for start, stop in spans], axis=0)
-        return np.array(encoding.ids, np.int32), is_assistant
+        template, messages = self.template(**variables), checked(messages)
+        whole, passages = template.render(messages, False), list(template.passages(messages))
+        if len(passages) != 1 or not whole.startswith(passages[0].text):
+            raise ValueError(
+                "With this chat template the answers are not in one text as generated; call chat_examples."
+            )
+        return self.encode_passage(chat.Passage(whole, passages[0].learnt))
+
+    def encode_passage(self, passage: chat.Passage) -> tuple[np.ndarray, np.ndarray]:
+        """No token spans the start of what is learnt, since generation could not produce one that does."""
+        text, cuts = passage.text, [0, *(cut for span in passage.learnt for cut in span), len(passage.text)]
+        parts = [self.encode_after(text[:start], text[start:stop]) for start, stop in pairwise(cuts)]
+        return np.concatenate(parts), np.repeat(np.arange(len(parts)) % 2 == 1, [len(part) for part in parts])
 
     @property
     def vocab_size(self) -> int:
@@ -208,7 +267,25 @@ class Tokenizer(Encoder):
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of the ids, special tokens included."""
-        return self.inner.decode([int(i) for i in ids], skip_special_tokens=False)
+        ids = [int(i) for i in ids]
+        text = self.inner.decode(ids, skip_special_tokens=False)
+        if BROKEN not in text or not self._fallback_bytes:
+            return text
+        # One broken character would make the library replace every byte token around it.
+        tokens, mended = list(self._fallback_bytes), []
+        for are_bytes, run in groupby(ids, self._fallback_bytes.__contains__):
+            if are_bytes:
+                valid = bytes(self._fallback_bytes[token] for token in run).decode(errors="replace").encode()
+                mended += [tokens[byte] for byte in valid]
+            else:
+                mended += run
+        return self.inner.decode(mended, skip_special_tokens=False)
+
+    @cached_property
+    def _fallback_bytes(self) -> dict[int, int]:
+        """The value of each of SentencePiece's byte tokens, in order."""
+        found = {self.inner.token_to_id(f"<0x{byte:02X}>"): byte for byte in range(N_BYTES)}
+        return {} if None in found else found
 
     def n_bytes(self, token: int) -> int:
         """How many bytes of UTF-8 text a token stands for."""
