@@ -1,14 +1,11 @@
 """NumPy memory and Numba kernels, on one thread pool."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import numba
-import numpy as np
 
-from ..host import HostBackend
-from ..operands import FLOAT32, Array, DType
+from ..operands import Array, DType
 from ..overrides import undeclared_methods
 from . import attention as attention_kernels
 from . import cached_attention as cache_kernels
@@ -18,10 +15,10 @@ from . import lora as lora_kernels
 from . import muon as muon_kernels
 from . import rope as rope_kernels
 from .footprint import CpuFootprint
-from .pool import usable_threads
+from .launch import PoolBackend
 
 
-class CpuBackend(HostBackend):
+class CpuBackend(PoolBackend):
     """Each kernel is a function in the file of its operation."""
 
     name = "cpu"
@@ -75,9 +72,6 @@ class CpuBackend(HostBackend):
     muon = muon_kernels.muon
     update_bytes = muon_kernels.update_bytes
 
-    def __init__(self, threads: int | None = None) -> None:
-        self.threads = usable_threads(threads)
-
     def describe(self) -> str:
         threads = "1 thread" if self.threads == 1 else f"{self.threads} threads"
         return (
@@ -85,34 +79,8 @@ class CpuBackend(HostBackend):
             f"({32 * target.LANES}-bit vectors, {'native' if target.NATIVE_BFLOAT16 else 'emulated'} bfloat16)"
         )
 
-    # Memory
-
-    def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
-        if not replay.state.recording:
-            return memory.empty(shape, dtype)
-        # In a recorded step, even the smallest temporaries are reused from layer to layer.
-        size = max(math.prod(shape) * np.dtype(dtype).itemsize, memory.SMALL)
-        return np.ndarray(shape, dtype, memory.empty((size,), np.uint8))
-
-    def zeros(self, shape: tuple[int, ...], dtype: Any = FLOAT32) -> Array:
-        return memory.zeros(shape, dtype)
-
-    def asarray(self, host: Any, dtype: Any = None) -> Array:
-        """Large arrays start on a cache line, so that no load from unpacked weights straddles two."""
-        if not isinstance(host, np.ndarray) or host.nbytes < memory.SMALL:
-            return super().asarray(host, dtype)
-        array = memory.zeros(host.shape, dtype or host.dtype)
-        array[...] = host
-        return array
-
-    def scratch(self, *shape: int, dtype: DType = FLOAT32) -> Array:
-        """An array of at least that shape for each thread."""
-        return memory.scratch(self.threads, shape, dtype)
-
     def rounded(self, value: Array, dtype: DType) -> None:
         """Weights are rounded as they are packed."""
-
-    # Execution
 
     def repeatable(self, step: Callable[..., None]) -> Callable[..., None]:
         return memory.recycling(step)

@@ -5,19 +5,15 @@ runs down the columns with a query in each lane, so it never sums across a vecto
 """
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..operands import FLOAT32, Array, Heads
 from .jit import helper
-from .launch import kernel
+from .launch import PoolBackend, kernel, task_rows
 from .packing import NO_ROWS, count_panels, n_words, pack_columns, pack_rows, panels_shape, per_word
 from .simd import at, exp, keep_lanes, load, maximum, splat, store, sum_lanes
 from .target import LANES, PANEL, TILE_ROWS
-from .tasks import by_rows, task_rows
 from .tile import WORD_ROW, multiply
-
-if TYPE_CHECKING:
-    from . import CpuBackend
 
 KEYS = 16 * TILE_ROWS
 """Keys whose weights are held at a time. Even, so that a run of them starts on a bfloat16 word."""
@@ -226,7 +222,7 @@ def _shape(heads: Heads, seq_len: int) -> Shape:
 
 
 def attention(
-    backend: "CpuBackend", qkv: Array, heads: Heads, seq_len: int, reach: Array | None = None
+    backend: PoolBackend, qkv: Array, heads: Heads, seq_len: int, reach: Array | None = None
 ) -> tuple[Array, Array]:
     batch, n, dtype, shape = len(qkv) // seq_len, heads.head_dim, qkv.dtype, _shape(heads, seq_len)
     values = _packed_heads(backend, qkv, heads.q_width + heads.kv_width, shape)
@@ -245,7 +241,7 @@ def attention(
 
 
 def attention_backward(
-    backend: "CpuBackend",
+    backend: PoolBackend,
     dy: Array,
     qkv: Array,
     y: Array,
@@ -269,11 +265,11 @@ def attention_backward(
     )
     saved = dy, qkv, y, lse, keys, NO_ROWS if reach is None else reach
     _backward(backend.threads, len(dkv), saved, shape, n_parts, dqkv, dkv, scratch)
-    by_rows(backend.threads, _sum_parts, dqkv, dkv, shape, n_parts)
+    backend.launch_rows(_sum_parts, dqkv, dkv, shape, n_parts)
     return dqkv
 
 
-def _packed_heads(backend: "CpuBackend", qkv: Array, left: int, shape: Shape) -> Array:
+def _packed_heads(backend: PoolBackend, qkv: Array, left: int, shape: Shape) -> Array:
     """[sequence and kv head, panels, words, PANEL words]."""
     _, n_kv_heads, n, seq_len, _ = shape
     n_pairs = len(qkv) // seq_len * n_kv_heads

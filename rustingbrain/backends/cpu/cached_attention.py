@@ -4,19 +4,16 @@ A task takes a run of positions for all heads, so it reads one stretch of memory
 """
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..operands import FLOAT32, Array, Heads
 from .gemv import COLUMNS, dot_tile
 from .jit import helper
-from .launch import kernel
+from .launch import PoolBackend, kernel
 from .loss import exponentials
 from .memory import LINE
 from .simd import at, load, prefetch, splat, store
 from .target import LANES
-
-if TYPE_CHECKING:
-    from . import CpuBackend
 
 RUN = 64
 """Positions in a run. Runs start at multiples of it, so no sum depends on the batch, the capacity or the threads."""
@@ -114,7 +111,7 @@ def _join(task: int, thread: int, positions: Array, shape: Shape, runs: Array, y
         store(at(y, sequence, head * n), j, n, mixed / total)
 
 
-def cached_attention(backend: "CpuBackend", qkv: Array, positions: Array, cache: Array, heads: Heads) -> Array:
+def cached_attention(backend: PoolBackend, qkv: Array, positions: Array, cache: Array, heads: Heads) -> Array:
     batch, window = len(qkv), min(heads.window or cache.shape[1], cache.shape[1])
     shape = heads.n_heads, heads.group, heads.head_dim, window
     max_runs = -(-window // RUN) + 1

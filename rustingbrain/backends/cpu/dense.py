@@ -1,7 +1,6 @@
 """Dense layers and embeddings."""
 
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,15 +9,11 @@ from ..operands import FLOAT32, Array, DType, Int8Weight, Weight
 from . import int8
 from .gemm import add_weight_gradient, gemm
 from .gemv import gemv
-from .launch import kernel
+from .launch import PoolBackend, kernel, or_nothing, row_tasks, task_rows
 from .replay import state
 from .simd import at, load, splat, store
 from .target import LANES
-from .tasks import by_rows, or_nothing, row_tasks, task_rows
 from .weights import packed_weight
-
-if TYPE_CHECKING:
-    from . import CpuBackend
 
 MAX_BLAS_MULTIPLIES = 1 << 18
 """Up to so many multiplications, BLAS is done before a launch would be, and keeps to the calling thread."""
@@ -64,7 +59,7 @@ def _suits_blas(x: Array, weight: Weight) -> bool:
     return x.itemsize == 4 and type(weight) is Weight and len(x) * weight.value.size <= MAX_BLAS_MULTIPLIES
 
 
-def dense(backend: "CpuBackend", x: Array, weight: Weight, bias: Array | None = None, wide: bool = False) -> Array:
+def dense(backend: PoolBackend, x: Array, weight: Weight, bias: Array | None = None, wide: bool = False) -> Array:
     if _suits_blas(x, weight) and not state.decoding:
         return HostBackend.dense(backend, x, weight, bias, wide)
     y = backend.empty((len(x), weight.shape[0]), FLOAT32 if wide else x.dtype)
@@ -75,7 +70,7 @@ def dense(backend: "CpuBackend", x: Array, weight: Weight, bias: Array | None = 
 
 
 def dense_backward(
-    backend: "CpuBackend",
+    backend: PoolBackend,
     dy: Array,
     x: Array,
     weight: Weight,
@@ -93,20 +88,20 @@ def dense_backward(
         HostBackend.dense_backward(backend, dy, x, weight, None, dbias, None)
     elif dbias is not None:
         sums = backend.empty((row_tasks(dy)[0], len(dbias)), FLOAT32)
-        by_rows(backend.threads, _add_rows, dy, sums)
+        backend.launch_rows(_add_rows, dy, sums)
         dbias += np.add.reduce(sums)
     if dx is not None:
         gemm(backend.threads, dx, dy, packed_weight(backend.threads, weight, x, forward=False), offsets)
 
 
-def embedding(backend: "CpuBackend", ids: Array, table: Weight, dtype: DType) -> Array:
+def embedding(backend: PoolBackend, ids: Array, table: Weight, dtype: DType) -> Array:
     y = backend.empty((len(ids), table.shape[1]), dtype)
     if isinstance(table, Int8Weight):
-        by_rows(backend.threads, int8.gather, y, ids, table.codes, table.scales)
+        backend.launch_rows(int8.gather, y, ids, table.codes, table.scales)
     else:
-        by_rows(backend.threads, _gather, y, ids, table.value)
+        backend.launch_rows(_gather, y, ids, table.value)
     return y
 
 
-def embedding_backward(backend: "CpuBackend", dy: Array, ids: Array, dtable: Array) -> None:
+def embedding_backward(backend: PoolBackend, dy: Array, ids: Array, dtable: Array) -> None:
     _scatter(backend.threads, backend.threads, backend.threads, dy, ids, dtable)

@@ -1,19 +1,13 @@
 """Addition, SwiGLU and dropout."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from ..operands import FLOAT32, Array
 from ..portable.elementwise import DROPOUT_BITS, dropout_threshold, mix
 from .jit import helper
-from .launch import kernel
+from .launch import PoolBackend, kernel, or_nothing, task_rows
 from .simd import at, exp, load, splat, store, sum_lanes
 from .target import LANES
-from .tasks import by_rows, or_nothing, task_rows
-
-if TYPE_CHECKING:
-    from . import CpuBackend
 
 _mix = helper(mix)
 
@@ -77,30 +71,28 @@ def _dropout(
             store(at(y, i), j, n, load(at(x, i), j, n) * load(mask, j, n))
 
 
-def add(backend: "CpuBackend", a: Array, b: Array) -> Array:
+def add(backend: PoolBackend, a: Array, b: Array) -> Array:
     y = backend.empty(a.shape, a.dtype)
-    by_rows(backend.threads, _add, *(x.reshape(len(a), -1) for x in (a, b, y)))
+    backend.launch_rows(_add, *(x.reshape(len(a), -1) for x in (a, b, y)))
     return y
 
 
-def swiglu(backend: "CpuBackend", gate_up: Array, row_scale: Array | None = None) -> Array:
+def swiglu(backend: PoolBackend, gate_up: Array, row_scale: Array | None = None) -> Array:
     y = backend.empty((len(gate_up), gate_up.shape[1] // 2), gate_up.dtype)
-    by_rows(backend.threads, _swiglu, y, gate_up, or_nothing(row_scale))
+    backend.launch_rows(_swiglu, y, gate_up, or_nothing(row_scale))
     return y
 
 
 def swiglu_backward(
-    backend: "CpuBackend", dy: Array, gate_up: Array, row_scale: Array | None
+    backend: PoolBackend, dy: Array, gate_up: Array, row_scale: Array | None
 ) -> tuple[Array, Array | None]:
     dgate_up = backend.empty(gate_up.shape, gate_up.dtype)
     drow_scale = None if row_scale is None else backend.empty(row_scale.shape, FLOAT32)
-    by_rows(backend.threads, _swiglu_backward, dy, gate_up, or_nothing(row_scale), dgate_up, or_nothing(drow_scale))
+    backend.launch_rows(_swiglu_backward, dy, gate_up, or_nothing(row_scale), dgate_up, or_nothing(drow_scale))
     return dgate_up, drow_scale
 
 
-def dropout(backend: "CpuBackend", x: Array, rate: float, key: Array, site: int, first_row: int) -> Array:
+def dropout(backend: PoolBackend, x: Array, rate: float, key: Array, site: int, first_row: int) -> Array:
     y, masks = backend.empty(x.shape, x.dtype), backend.scratch(x.shape[1])
-    by_rows(
-        backend.threads, _dropout, x, int(key[0]) ^ site, first_row, dropout_threshold(rate), 1 / (1 - rate), masks, y
-    )
+    backend.launch_rows(_dropout, x, int(key[0]) ^ site, first_row, dropout_threshold(rate), 1 / (1 - rate), masks, y)
     return y

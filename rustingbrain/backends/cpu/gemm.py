@@ -7,11 +7,10 @@ from functools import lru_cache
 
 from ..operands import Array
 from . import memory
-from .launch import kernel
+from .launch import NOTHING, kernel
 from .packing import NO_ROWS, count_blocks, count_panels, find_block, first_word, n_words, pack_segments, per_word
 from .simd import at, load, store
 from .target import LANES, PANEL, TILE_ROWS
-from .tasks import NOTHING
 from .tile import WORD_ROW, multiply
 
 BLOCK_ROWS = tuple(TILE_ROWS * n for n in (32, 16, 8, 4))

@@ -13,12 +13,11 @@ from numba.extending import intrinsic
 
 from ..operands import GROUP, Array, DType, Int8Weight, Weight
 from . import memory, simd
-from .launch import kernel
+from .launch import NOTHING, kernel
 from .memory import LINE
 from .packing import NO_ROWS, count_blocks, find_block
 from .simd import FLOATS, FUSE, HALVES, I64, WORDS, at, load, store
 from .target import LANES, TILE_VECTORS
-from .tasks import NOTHING
 from .tile import multiply_add
 
 COLUMNS = 4

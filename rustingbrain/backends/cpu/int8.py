@@ -1,6 +1,6 @@
 """Makes int8 weights, and expands them for the kernels that do not read codes."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -8,14 +8,10 @@ from ..operands import BFLOAT16, FLOAT32, GROUP, Array, DType, Int8Weight
 from ..quantizing import MAX_CODE, MIN_SCALE
 from . import memory
 from .jit import helper
-from .launch import kernel
+from .launch import PoolBackend, kernel, task_rows
 from .packing import count_panels, pack_columns, panels_shape
 from .simd import at, load, max_lane, maximum, splat, store, sum_lanes
 from .target import LANES, PANEL
-from .tasks import by_rows, task_rows
-
-if TYPE_CHECKING:
-    from . import CpuBackend
 
 
 @kernel
@@ -63,9 +59,9 @@ def pack_int8(threads: int, weight: Int8Weight, dtype: DType) -> Array:
     return packed
 
 
-def quantized(backend: "CpuBackend", host: np.ndarray, dtype: DType) -> Int8Weight:
+def quantized(backend: PoolBackend, host: np.ndarray, dtype: DType) -> Int8Weight:
     matrix = np.ascontiguousarray(host.reshape(-1, host.shape[-1]), BFLOAT16 if host.dtype == BFLOAT16 else FLOAT32)
     shape = len(matrix), -(-matrix.shape[1] // GROUP)
     codes, scales = backend.zeros((*shape, GROUP), np.int8), backend.zeros(shape)
-    by_rows(backend.threads, _quantize, matrix, codes, scales)
+    backend.launch_rows(_quantize, matrix, codes, scales)
     return Int8Weight(codes, scales, host.shape, dtype)

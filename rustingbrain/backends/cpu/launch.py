@@ -1,10 +1,11 @@
-"""Turns a function of one task into a kernel that the pool's threads run together.
+"""What all Numba kernels share: from a function of one task to a launch that the pool's threads run together.
 
 A kernel is a function of (task, thread, *arguments). Each thread starts on its own run of the tasks, so rows tend to
 stay in one core's cache from kernel to kernel, and then helps the others, so a slow core delays nobody. A task's result
 must not depend on which thread ran it: `thread` serves only to pick scratch memory.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,12 +15,18 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from ..operands import BFLOAT16, Array
+from ..host import HostBackend
+from ..operands import BFLOAT16, FLOAT32, Array, DType
+from . import memory
 from .jit import compile_cached, helper
-from .pool import PLACE, POOL, offer
+from .pool import PLACE, POOL, offer, usable_threads
 from .replay import COUNTER_WORDS, JOB_WORDS, WORKER, state
 from .simd import I32, I64
 
+NOTHING = np.empty(0, np.float32)
+"""In place of an optional float32 array: None would compile a kernel a second time."""
+TASK_ELEMENTS = 1 << 14
+"""About how much a task of a row-by-row kernel covers: some microseconds of work."""
 _WORKER = ir.FunctionType(ir.VoidType(), [I64, I64])
 _COUNTER = ir.ArrayType(I64, COUNTER_WORDS)
 """Tasks taken from one thread's share."""
@@ -108,3 +115,55 @@ def kernel(body: Callable[..., None]) -> Callable[..., None]:
         POOL.run(compiled, place, max(1, min(n_threads, n_tasks)), n_tasks, *_plain(arguments))
 
     return launch
+
+
+def or_nothing(array: Array | None) -> Array:
+    return NOTHING if array is None else array
+
+
+def or_no_rows(array: Array | None, like: Array) -> Array:
+    return like[:0] if array is None else array
+
+
+@helper
+def task_rows(task: int, size: int, n_rows: int) -> range:
+    return range(task * size, min((task + 1) * size, n_rows))
+
+
+def row_tasks(x: Array) -> tuple[int, int]:
+    """The number of tasks for x's rows, and the rows in each. It does not depend on the threads, so sums do not."""
+    size = -(-TASK_ELEMENTS // x.shape[1])
+    return -(-len(x) // size), size
+
+
+class PoolBackend(HostBackend):
+    """The threads and the memory that kernels run on."""
+
+    def __init__(self, threads: int | None = None) -> None:
+        self.threads = usable_threads(threads)
+
+    def launch_rows(self, kernel: Callable[..., None], x: Array, *arguments: Any) -> None:
+        """Launch kernel(task, thread, rows in a task, x, *arguments)."""
+        kernel(self.threads, *row_tasks(x), x, *arguments)
+
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        if not state.recording:
+            return memory.empty(shape, dtype)
+        # In a recorded step, even the smallest temporaries are reused from layer to layer.
+        size = max(math.prod(shape) * np.dtype(dtype).itemsize, memory.SMALL)
+        return np.ndarray(shape, dtype, memory.empty((size,), np.uint8))
+
+    def zeros(self, shape: tuple[int, ...], dtype: Any = FLOAT32) -> Array:
+        return memory.zeros(shape, dtype)
+
+    def asarray(self, host: Any, dtype: Any = None) -> Array:
+        """Large arrays start on a cache line, so that no load from unpacked weights straddles two."""
+        if not isinstance(host, np.ndarray) or host.nbytes < memory.SMALL:
+            return super().asarray(host, dtype)
+        array = memory.zeros(host.shape, dtype or host.dtype)
+        array[...] = host
+        return array
+
+    def scratch(self, *shape: int, dtype: DType = FLOAT32) -> Array:
+        """An array of at least that shape for each thread."""
+        return memory.scratch(self.threads, shape, dtype)

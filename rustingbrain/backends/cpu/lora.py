@@ -8,7 +8,7 @@ how many panels come before it.
 
 from functools import lru_cache
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -16,15 +16,11 @@ from ..host import HostBackend
 from ..operands import Array, DType, Lora, Weight
 from . import memory
 from .jit import helper
-from .launch import kernel
+from .launch import PoolBackend, kernel, or_no_rows, task_rows
 from .packing import NO_ROWS, count_panels, n_words, pack_columns, pack_rows, panels_shape, per_word
 from .simd import at, load, prefetch, store
 from .target import LANES, PANEL, TILE_ROWS
-from .tasks import or_no_rows, task_rows
 from .tile import WORD_ROW, multiply
-
-if TYPE_CHECKING:
-    from . import CpuBackend
 
 ROWS = 4 * TILE_ROWS
 """In a task. Even, so that a task starts on a bfloat16 word."""
@@ -141,7 +137,7 @@ def _whole_words(adapter: Lora, x: Array) -> bool:
     return x.itemsize == 4 or not any(n % 2 for n in (adapter.rank, x.shape[1], *(n for _, n in adapter.spans)))
 
 
-def lora(backend: "CpuBackend", x: Array, adapter: Lora, y: Array) -> Array:
+def lora(backend: PoolBackend, x: Array, adapter: Lora, y: Array) -> Array:
     if not _whole_words(adapter, x):
         return HostBackend.lora(backend, x, adapter, y)
     a, b = _tables(adapter, x)
@@ -149,7 +145,7 @@ def lora(backend: "CpuBackend", x: Array, adapter: Lora, y: Array) -> Array:
 
 
 def lora_backward(
-    backend: "CpuBackend", dy: Array, x: Array, hidden: Array, adapter: Lora, da: Array, db: Array, dx: Array | None
+    backend: PoolBackend, dy: Array, x: Array, hidden: Array, adapter: Lora, da: Array, db: Array, dx: Array | None
 ) -> None:
     if not _whole_words(adapter, x):
         HostBackend.lora_backward(backend, dy, x, hidden, adapter, da, db, dx)
@@ -163,7 +159,7 @@ def lora_backward(
 
 
 def _project(
-    backend: "CpuBackend", x: Array, down: tuple[Weight, Array], scale: float, up: tuple[Weight, Array], y: Array
+    backend: PoolBackend, x: Array, down: tuple[Weight, Array], scale: float, up: tuple[Weight, Array], y: Array
 ) -> Array:
     packed_down, packed_up = _packed(backend, down, up, x.dtype)
     hidden = backend.empty((len(x), len(down[0].value) * (len(down[1]) - 1)), x.dtype)
@@ -172,7 +168,7 @@ def _project(
     return hidden
 
 
-def _packed(backend: "CpuBackend", down: tuple[Weight, Array], up: tuple[Weight, Array], dtype: DType) -> Any:
+def _packed(backend: PoolBackend, down: tuple[Weight, Array], up: tuple[Weight, Array], dtype: DType) -> Any:
     """A step packs them anew, since it changes them. Generation keeps them, until the weights are next written."""
     first, first_table = down
     second, second_table = up

@@ -1,17 +1,13 @@
 """Cross-entropy."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..operands import Array
 from .jit import helper
-from .launch import kernel
+from .launch import PoolBackend, kernel, task_rows
 from .simd import at, exp, keep_lanes, load, max_lane, maximum, splat, store, sum_lanes
 from .target import LANES
-from .tasks import by_rows, task_rows
-
-if TYPE_CHECKING:
-    from . import CpuBackend
 
 
 @helper
@@ -46,5 +42,5 @@ def _cross_entropy(
                 store(row, j, n, load(weights, j, n) * (1 / total))
 
 
-def cross_entropy(backend: "CpuBackend", logits: Array, targets: Array, losses: Array, gradient: bool) -> None:
-    by_rows(backend.threads, _cross_entropy, logits, targets, losses, gradient, backend.scratch(logits.shape[1]))
+def cross_entropy(backend: PoolBackend, logits: Array, targets: Array, losses: Array, gradient: bool) -> None:
+    backend.launch_rows(_cross_entropy, logits, targets, losses, gradient, backend.scratch(logits.shape[1]))

@@ -7,7 +7,7 @@ are computed, and packing mirrors them. With enough matrices one thread takes ea
 
 import math
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numba.core import cgutils, types
@@ -17,15 +17,12 @@ from numba.np.arrayobj import populate_array
 from ..operands import FLOAT32, Array, DType, Flat, Stack
 from ..portable.update import NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS, SMALLEST_NORM, muon_scale
 from .jit import helper
-from .launch import kernel
+from .launch import PoolBackend, kernel
 from .packing import count_panels, pack_columns, pack_rows, panels_shape, per_word
-from .rounding import store_moment
 from .simd import I64, at, load, splat, store, sum_lanes
 from .target import LANES, PANEL
 from .tile import WORD_ROW, multiply
-
-if TYPE_CHECKING:
-    from . import CpuBackend
+from .update import store_moment
 
 MOMENTUM, NORMALISE, PACK, GRAM, MIRROR, POLYNOMIAL, APPLY, DESCEND = range(8)
 PHASES = np.array(
@@ -155,7 +152,7 @@ def _muon(
 
 
 def muon(
-    backend: "CpuBackend",
+    backend: PoolBackend,
     flat: Flat,
     mean: Array,
     stack: Stack,
@@ -180,12 +177,12 @@ def muon(
             _muon(backend.threads, _n_parts(phase, *shape), phase, stack.table[i:], *rest)
 
 
-def _one_a_thread(backend: "CpuBackend", count: int, rows: int, columns: int) -> bool:
+def _one_a_thread(backend: PoolBackend, count: int, rows: int, columns: int) -> bool:
     return rows * columns <= (LARGE if count >= backend.threads else SMALL)
 
 
 def _muon_scratch(
-    backend: "CpuBackend", count: int, rows: int, columns: int, dtype: DType
+    backend: PoolBackend, count: int, rows: int, columns: int, dtype: DType
 ) -> list[tuple[tuple[int, ...], DType]]:
     """X packed down and across, a symmetric matrix packed and plain, and the parts' sums of squares."""
     slots = min(count, backend.threads) if _one_a_thread(backend, count, rows, columns) else 1
@@ -195,7 +192,7 @@ def _muon_scratch(
     return [*packed, ((slots, short, short), FLOAT32), ((slots, count_panels(rows)), FLOAT32)]
 
 
-def update_bytes(backend: "CpuBackend", size: int, stacks: Collection[tuple[int, int, int]], dtype: DType) -> int:
+def update_bytes(backend: PoolBackend, size: int, stacks: Collection[tuple[int, int, int]], dtype: DType) -> int:
     # A step keeps a block of each size that it asks for, and a matrix and its transpose ask for the same.
     sizes = {
         tuple(sorted(math.prod(shape) * kind.itemsize for shape, kind in _muon_scratch(backend, *stack, dtype)[:4]))

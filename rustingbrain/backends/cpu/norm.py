@@ -1,16 +1,11 @@
 """Residual addition with RMSNorm. A row is read twice, the second time from the level 1 cache."""
 
 import math
-from typing import TYPE_CHECKING
 
 from ..operands import FLOAT32, Array
-from .launch import kernel
+from .launch import PoolBackend, kernel, or_no_rows, row_tasks, task_rows
 from .simd import at, load, splat, store, sum_lanes
 from .target import LANES
-from .tasks import by_rows, or_no_rows, row_tasks, task_rows
-
-if TYPE_CHECKING:
-    from . import CpuBackend
 
 
 @kernel
@@ -68,19 +63,19 @@ def _backward(
 
 
 def rms_norm(
-    backend: "CpuBackend", x: Array, branch: Array | None, gain: Array, eps: float
+    backend: PoolBackend, x: Array, branch: Array | None, gain: Array, eps: float
 ) -> tuple[Array, Array, Array]:
     total = x if branch is None else backend.empty(x.shape, x.dtype)
     y, scale = backend.empty(x.shape, x.dtype), backend.empty((len(x),), FLOAT32)
-    by_rows(backend.threads, _forward, x, or_no_rows(branch, x), gain, float(eps), total, y, scale)
+    backend.launch_rows(_forward, x, or_no_rows(branch, x), gain, float(eps), total, y, scale)
     return total, y, scale
 
 
 def rms_norm_backward(
-    backend: "CpuBackend", dy: Array, dtotal: Array | None, total: Array, scale: Array, gain: Array, dgain: Array | None
+    backend: PoolBackend, dy: Array, dtotal: Array | None, total: Array, scale: Array, gain: Array, dgain: Array | None
 ) -> Array:
     dx, dgains = backend.empty(dy.shape, dy.dtype), backend.empty((row_tasks(dy)[0], len(gain)), FLOAT32)
-    by_rows(backend.threads, _backward, dy, or_no_rows(dtotal, dy), total, scale, gain, dx, dgains)
+    backend.launch_rows(_backward, dy, or_no_rows(dtotal, dy), total, scale, gain, dx, dgains)
     if dgain is not None:
         dgain += dgains.sum(axis=0)
     return dx

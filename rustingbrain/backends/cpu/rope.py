@@ -1,19 +1,14 @@
 """What happens to queries and keys before attention: bias, Q/K norm, RoPE, and the write to the key/value cache."""
 
 import math
-from typing import TYPE_CHECKING
 
 from ..operands import FLOAT32, Array, Heads, NormRope, NormRopeGradients
 from ..overrides import runs
 from ..portable import PortableBackend
-from .launch import kernel
+from .launch import NOTHING, PoolBackend, kernel, or_no_rows, or_nothing, row_tasks, task_rows
 from .norm import rms_norm, rms_norm_backward
 from .simd import at, load, splat, store, sum_lanes
 from .target import LANES
-from .tasks import NOTHING, by_rows, or_no_rows, or_nothing, row_tasks, task_rows
-
-if TYPE_CHECKING:
-    from . import CpuBackend
 
 MIN_ROWS_PER_SUM = 32
 """Each task of the backward writes a row of partial sums, which should be small beside its work."""
@@ -115,29 +110,27 @@ def _norm_bias_backward(
             store(at(sums, task), j, width, load(at(sums, task), j, width) + load(at(dqkv, i), j, width))
 
 
-def rope(
-    backend: "CpuBackend", qkv: Array, positions: Array, table: Array, heads: Heads, inverse: bool = False
-) -> None:
-    by_rows(backend.threads, _rope, qkv, positions, table, heads.n_heads + heads.n_kv_heads, -1.0 if inverse else 1.0)
+def rope(backend: PoolBackend, qkv: Array, positions: Array, table: Array, heads: Heads, inverse: bool = False) -> None:
+    backend.launch_rows(_rope, qkv, positions, table, heads.n_heads + heads.n_kv_heads, -1.0 if inverse else 1.0)
 
 
 def _gains_and_eps(op: NormRope) -> tuple[tuple[Array, Array], float]:
     return (op.gains, float(op.eps)) if op.gains else ((NOTHING, NOTHING), 1.0)
 
 
-def norm_rope(backend: "CpuBackend", qkv: Array, op: NormRope, keep: bool) -> Array | None:
+def norm_rope(backend: PoolBackend, qkv: Array, op: NormRope, keep: bool) -> Array | None:
     if not runs(backend, rope, rms_norm):
         return PortableBackend.norm_rope(backend, qkv, op, keep)
     heads = op.heads
     kept = backend.empty((len(qkv), heads.q_width + heads.kv_width), qkv.dtype) if op.gains and keep else None
     operands = or_nothing(op.bias), *_gains_and_eps(op), op.positions, op.table
     n_rotated = heads.n_heads + heads.n_kv_heads
-    by_rows(backend.threads, _norm_rope, qkv, *operands, heads.n_heads, n_rotated, or_no_rows(kept, qkv))
+    backend.launch_rows(_norm_rope, qkv, *operands, heads.n_heads, n_rotated, or_no_rows(kept, qkv))
     return kept
 
 
 def norm_rope_backward(
-    backend: "CpuBackend", dqkv: Array, kept: Array | None, op: NormRope, gradients: NormRopeGradients
+    backend: PoolBackend, dqkv: Array, kept: Array | None, op: NormRope, gradients: NormRopeGradients
 ) -> None:
     if not runs(backend, rms_norm_backward):
         PortableBackend.norm_rope_backward(backend, dqkv, kept, op, gradients)
@@ -153,5 +146,5 @@ def norm_rope_backward(
             gradient += sums[:, columns].sum(axis=0)
 
 
-def store_kv(backend: "CpuBackend", qkv: Array, positions: Array, cache: Array, heads: Heads) -> None:
-    by_rows(backend.threads, _store, qkv, positions, cache)
+def store_kv(backend: PoolBackend, qkv: Array, positions: Array, cache: Array, heads: Heads) -> None:
+    backend.launch_rows(_store, qkv, positions, cache)

@@ -1,18 +1,12 @@
 """Which experts each token goes to."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from ..operands import FLOAT32, Array, DType, RouterLoss, Routing
-from .launch import kernel
+from .launch import PoolBackend, kernel, task_rows
 from .loss import exponentials
 from .simd import at, load, store
 from .target import LANES
-from .tasks import task_rows
-
-if TYPE_CHECKING:
-    from . import CpuBackend
 
 TASK_TOKENS = 128
 
@@ -105,7 +99,7 @@ def _backward(
             store(at(dlogits, token), j, n, load(result, j, n))
 
 
-def route(backend: "CpuBackend", logits: Array, k: int, renormalise: bool) -> Routing:
+def route(backend: PoolBackend, logits: Array, k: int, renormalise: bool) -> Routing:
     n_tokens, n_experts = logits.shape
     experts, slots = (backend.empty((n_tokens, k), np.int32) for _ in range(2))
     token_gates, gates = backend.empty((n_tokens, k), FLOAT32), backend.empty((n_tokens * k,), FLOAT32)
@@ -117,7 +111,7 @@ def route(backend: "CpuBackend", logits: Array, k: int, renormalise: bool) -> Ro
 
 
 def route_backward(
-    backend: "CpuBackend", dgates: Array, routing: Routing, loss: RouterLoss | None, dtype: DType
+    backend: PoolBackend, dgates: Array, routing: Routing, loss: RouterLoss | None, dtype: DType
 ) -> Array:
     n_tokens, n_experts = routing.logits.shape
     loss = loss or RouterLoss(np.empty(0, np.int32), TASK_TOKENS, 0, 0)

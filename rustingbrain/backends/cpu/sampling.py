@@ -1,18 +1,15 @@
 """Draws tokens. Nothing is sorted: a cut among the logits is found by bisection, a pass over them for each bit."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ..operands import BANNED, SEEN, Array, Sampling
 from .jit import helper
-from .launch import kernel
+from .launch import PoolBackend, kernel
 from .simd import at, exp, if_at_most, keep_lanes, load, max_lane, maximum, splat, store, sum_lanes
 from .target import LANES
-
-if TYPE_CHECKING:
-    from . import CpuBackend
 
 INFINITY_BITS = 0x7F800000
 SPAN = 16 * LANES
@@ -115,9 +112,7 @@ def _sample(
         marks[task, token] = SEEN
 
 
-def sample(
-    backend: "CpuBackend", logits: Array, marks: Array, shares: Array, sampling: Sampling, tokens: Array
-) -> None:
+def sample(backend: PoolBackend, logits: Array, marks: Array, shares: Array, sampling: Sampling, tokens: Array) -> None:
     rows, vocab = logits.shape
     numbers = sampling.sharpness, min(sampling.top_k or vocab, vocab), sampling.top_p, sampling.min_p
     settings = tuple(map(float, (*numbers, sampling.repetition_penalty)))

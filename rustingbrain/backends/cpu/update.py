@@ -1,22 +1,45 @@
 """Gradient clipping and the optimisers: each one pass over the flat buffers, which also zeroes the gradient."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from numba.core import types
+from numba.extending import intrinsic
 
 from ..host import Rule
 from ..operands import Array, Flat
-from .launch import kernel
-from .rounding import store_moment
-from .simd import at, keep_lanes, load, splat, sqrt, store, sum_lanes
+from . import simd
+from .launch import PoolBackend, kernel, or_nothing
+from .simd import HALVES, I32, WORDS, at, keep_lanes, load, splat, sqrt, store, sum_lanes, vector
 from .target import LANES
-from .tasks import or_nothing
-
-if TYPE_CHECKING:
-    from . import CpuBackend
 
 SPAN = 1 << 14
 """Elements in a task. Few enough that a float32 sum over them loses nothing that matters."""
+
+
+def _mix(builder: Any, h: Any) -> Any:
+    """`portable.elementwise.mix`, on every lane."""
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
+        h = builder.mul(builder.xor(h, builder.lshr(h, WORDS(shift))), WORDS(factor))
+    return h
+
+
+@intrinsic
+def store_moment(_: Any, row: Any, j: Any, n: Any, value: Any, updates: Any, first: Any, shift: Any) -> Any:
+    """Like `store`, with stochastic rounding in bfloat16. first is the place of row[0] in the whole flat buffer."""
+
+    def codegen(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
+        pointer, j, n, stored, updates, first, shift = args
+        if simd.stored_as(row) == HALVES:
+            key, place, shift = (
+                simd.spread(builder, builder.trunc(x, I32)) for x in (updates, builder.add(first, j), shift)
+            )
+            mixed = _mix(builder, builder.xor(_mix(builder, key), builder.add(place, WORDS(list(range(LANES))))))
+            bits = builder.add(builder.bitcast(stored, WORDS), builder.and_(builder.lshr(mixed, shift), WORDS(0xFFFF)))
+            stored = builder.trunc(builder.lshr(bits, WORDS(16)), HALVES)
+        simd.write(builder, builder.gep(pointer, [j]), stored, builder.sub(n, j))
+
+    return types.void(row, types.int64, types.int64, vector, types.int64, types.int64, types.int64), codegen
 
 
 @kernel
@@ -49,13 +72,13 @@ def _descend(task: int, thread: int, flat: Any, mean: Array, square: Array, rule
         store(at(values), j, n, value - (direction * rate + value * decay))
 
 
-def sum_of_squares(backend: "CpuBackend", gradients: Array) -> float:
+def sum_of_squares(backend: PoolBackend, gradients: Array) -> float:
     sums = np.empty(-(-len(gradients) // SPAN))
     _squares(backend.threads, len(sums), gradients, sums)
     return float(np.add.reduce(sums))
 
 
-def apply_rule(backend: "CpuBackend", flat: Flat, mean: Array | None, square: Array | None, rule: Rule) -> None:
+def apply_rule(backend: PoolBackend, flat: Flat, mean: Array | None, square: Array | None, rule: Rule) -> None:
     buffers = flat.values, flat.gradients, flat.n_decayed, flat.first
     n_tasks = -(-len(flat.values) // SPAN)
     _descend(backend.threads, n_tasks, buffers, or_nothing(mean), or_nothing(square), tuple(map(float, rule)))
