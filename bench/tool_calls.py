@@ -16,13 +16,21 @@ import rustingbrain as rb
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 N_TRAINING, N_HELD_OUT = 300, 100
 VALUES = {
-    "city": "Lisbon Oslo Nairobi Lima Osaka Dublin Perth Quebec Turin Seoul Austin Cairo Delhi Bergen Quito Hanoi".split(),
-    "name": "Amara Ben Chen Dara Elif Farid Greta Hugo Ines Jonas Keiko Luis Mona Nils Omar Priya".split(),
-    "item": "milk bread apples rice coffee soap eggs butter onions pasta cheese tea lemons flour honey beans".split(),
-    "text": ["I am late", "see you soon", "call me back", "dinner is ready", "good luck", "the train is full", "well done"],
+    "city": ["Lisbon", "Oslo", "Nairobi", "Lima", "Osaka", "Dublin", "Perth", "Quebec", "Turin", "Seoul", "Austin", "Cairo", "Delhi", "Bergen", "Quito", "Hanoi"],
+    "name": ["Amara", "Ben", "Chen", "Dara", "Elif", "Farid", "Greta", "Hugo", "Ines", "Jonas", "Keiko", "Luis", "Mona", "Nils", "Omar", "Priya"],
+    "item": ["milk", "bread", "apples", "rice", "coffee", "soap", "eggs", "butter", "onions", "pasta", "cheese", "tea", "lemons", "flour", "honey", "beans"],
+    "text": [
+        "I am late",
+        "see you soon",
+        "call me back",
+        "dinner is ready",
+        "good luck",
+        "the train is full",
+        "well done",
+    ],
     "minutes": list(range(2, 90)),
     "quantity": list(range(2, 13)),
-    "day": "Monday Tuesday Wednesday Thursday Friday Saturday Sunday".split(),
+    "day": ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"],
 }
 REQUESTS = {
     "get_weather": [
@@ -125,7 +133,9 @@ def main():
     for tools in (None, TOOLS):
         answers = lm.chat([[{"role": "user", "content": text}] for text in PLAIN], 40, temperature=0, tools=tools)
         n_right = sum(word in answer for word, answer in zip(PLAIN.values(), answers, strict=True))
-        print(f"{n_right} of {len(PLAIN)} plain questions are answered {'with' if tools else 'without'} tools: {answers}")
+        print(
+            f"{n_right} of {len(PLAIN)} plain questions are answered {'with' if tools else 'without'} tools: {answers}"
+        )
 
 
 if __name__ == "__main__":

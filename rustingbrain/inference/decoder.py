@@ -10,7 +10,7 @@ import numpy as np
 from ..backends.operands import BANNED, SEEN, Array, Sampling, accumulation_dtype
 from ..models import miniature
 from ..models.transformer import Transformer
-from ..nn import Pass, Positions, ops
+from ..nn import Pass, Positions
 from ..nn.attention import KvCache
 from .custom_layers import cache_is_exact, only_kernels
 
@@ -104,7 +104,7 @@ class UncachedDecoder:
             context[positions[row] :] = [ids[row]]
             on_device = backend.asarray([context], np.int32)
             hidden = model.hidden(Pass(backend, model.dtype), on_device.ravel(), model.positions(on_device))
-            logits = backend.dense(hidden.data[-1:], model.head.weight.weight, None, True)
+            logits = model.head_logits(hidden.data[-1:])
             share = backend.asarray([shares[row]], accumulation_dtype(model.dtype))
             backend.sample(logits, self._marks[row], share, self._sampling, tokens[row : row + 1])
         return _read_tokens(model, tokens)
@@ -164,7 +164,7 @@ def _step(
 ) -> None:
     """All that the device does for a token. What changes from one step to the next arrives from `ids` on."""
     hidden = model.hidden(Pass(model.backend, model.dtype), ids, Positions(1, places, rope_table, cache=cache))
-    model.backend.sample(ops.dense(hidden, model.head.weight, wide=True).data, marks, shares, sampling, tokens)
+    model.backend.sample(model.head_logits(hidden.data), marks, shares, sampling, tokens)
 
 
 def _groups(lengths: list[int], max_rows: int) -> Iterator[slice]:

@@ -150,7 +150,14 @@ class Transformer(Layers, nn.Model):
             hidden = ops.some_rows(hidden, scored)
             targets = self.backend.take_rows(targets, scored)
             losses = losses[: len(scored)]
-        ops.vocabulary_loss(hidden, self.head.weight, targets, losses)
+        loss = self.head.token_rows.vocabulary_loss if self.head.token_rows else ops.vocabulary_loss
+        loss(hidden, self.head.weight, targets, losses)
+
+    def head_logits(self, hidden: Array) -> Array:
+        """Wide, and without a gradient."""
+        if self.head.token_rows:
+            return self.head.token_rows.logits(self.backend, hidden, self.head.weight, wide=True)
+        return self.backend.dense(hidden, self.head.weight.weight, None, True)
 
     def logits(self, ids: Any) -> np.ndarray:
         """NumPy float32 [batch, seq, vocab], for integer ids [batch, seq]."""
@@ -158,7 +165,7 @@ class Transformer(Layers, nn.Model):
         with self.backend.active():
             on_device = self.backend.asarray(ids)
             hidden = self.hidden(Pass(self.backend, self.dtype), on_device.ravel(), self.positions(on_device))
-            logits = self.backend.hand_over(ops.dense(hidden, self.head.weight, wide=True).data)
+            logits = self.backend.hand_over(self.head_logits(hidden.data))
         return logits.reshape(*ids.shape, -1)
 
     def check_batch(self, inputs: Any, targets: Any) -> tuple[np.ndarray, np.ndarray]:

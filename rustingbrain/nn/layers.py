@@ -6,6 +6,7 @@ from . import ops
 from .lora import Adapter
 from .module import Module, Parameter
 from .tape import Pass, Tensor
+from .token_rows import TokenRows
 
 INIT_STD = 0.02
 
@@ -15,6 +16,8 @@ class Dense(Module):
 
     replayable = True
     adapter: Adapter | None = None
+    token_rows: TokenRows | None = None
+    """Only a language model's head has them, and the model applies them."""
 
     def __init__(self, n_in: int, n_out: int, bias: bool = False, std: float = INIT_STD) -> None:
         self.weight = Parameter((n_out, n_in), std=std)
@@ -28,12 +31,14 @@ class Embedding(Module):
     """One learned row an id."""
 
     replayable = True
+    token_rows: TokenRows | None = None
 
     def __init__(self, n_ids: int, width: int, std: float = INIT_STD) -> None:
         self.weight = Parameter((n_ids, width), std=std, hidden=False)
 
     def __call__(self, run: Pass, ids: Array) -> Tensor:
-        return ops.embedding(run, ids, self.weight)
+        y = ops.embedding(run, ids, self.weight)
+        return self.token_rows.embed(ids, y) if self.token_rows else y
 
 
 class RmsNorm(Module):

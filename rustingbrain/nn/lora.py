@@ -8,6 +8,7 @@ import numpy as np
 from ..backends.operands import Array, Lora, accumulation_dtype
 from .module import Model, Module, Parameter
 from .tape import Pass
+from .token_rows import TokenRows
 
 
 class Adapter(Module):
@@ -56,15 +57,19 @@ def adapters(model: Module) -> dict[str, Adapter]:
 def base_parameters(model: Module) -> dict[str, Parameter]:
     """The model's parameters without those of its adapters."""
     added = {parameter for adapter in adapters(model).values() for parameter in (adapter.a, adapter.b)}
+    added |= {replacement.rows for replacement in model.find(TokenRows).values()}
     return {name: parameter for name, parameter in model.parameters().items() if parameter not in added}
 
 
-def merged_weight(model: Model, parameter: Parameter, adapter: Adapter | None) -> np.ndarray:
+def merged_weight(model: Model, parameter: Parameter, adapter: Adapter | TokenRows | None) -> np.ndarray:
     """A host copy. With an adapter it is wide, since rounding to 16 bits would drop much of a small change."""
     weight = model.backend.to_numpy(parameter.value)
     if adapter is None:
         return weight
     weight = weight.astype(accumulation_dtype(model.dtype), copy=False)
+    if isinstance(adapter, TokenRows):
+        weight[adapter.tokens] = model.backend.to_numpy(adapter.rows.value)
+        return weight
     a, b = (model.backend.to_numpy(matrix.value) for matrix in (adapter.a, adapter.b))
     for ranks, columns, outputs in adapter.operands.pieces():
         weight[outputs] += (adapter.scale * b[:, columns].T) @ a[ranks]
@@ -73,6 +78,8 @@ def merged_weight(model: Model, parameter: Parameter, adapter: Adapter | None) -
 
 def merged_weights(model: Model) -> Iterator[tuple[str, np.ndarray]]:
     """By name and one at a time, the weights of a model without adapters that computes the same."""
-    found = adapters(model)
+    found = adapters(model) | {
+        name.removesuffix("token_rows") + "weight": x for name, x in model.find(TokenRows).items()
+    }
     for name, parameter in base_parameters(model).items():
         yield name, merged_weight(model, parameter, found.get(name))

@@ -39,7 +39,7 @@ class HoldOut:
 
     @classmethod
     def survey(cls, documents: Iterable[Iterator[str]], fraction: float, whole: bool = False) -> "HoldOut":
-        """Read the documents once, to choose what `divide` holds out. Examples stay `whole`: their end is the answer."""
+        """Read the documents once, to choose what `divide` holds out. With `whole`, no short one is cut."""
         bucket_characters = [0] * _N_BUCKETS
         long_lengths = {}
         n_short = 0
