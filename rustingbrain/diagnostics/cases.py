@@ -380,6 +380,7 @@ CASES = [
         dict(batch=1, seq=601, heads=Heads(1, 1, 16)),
         dict(batch=1, seq=19, heads=Heads(1, 1, 258)),
         dict(batch=2, seq=67, heads=Heads(2, 1, 16), example=3),
+        dict(batch=2, seq=151, heads=Heads(4, 2, 16, window=40), example=90),
         dict(batch=2, seq=331, heads=Heads(1, 1, 16), example=45),
         dict(batch=1, seq=331, heads=Heads(1, 1, 16), example=200),
     ),

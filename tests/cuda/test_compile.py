@@ -135,7 +135,7 @@ def inspect(variant, widths, capability, tmp_path, aligned):
         assert "mma" in ptx, f"no tensor cores: {where}"
         if (
             capability == 90
-            and constants.get("DIM", 64) in (64, 128)
+            and ("HEADS" not in constants or constants["HEADS"].head_dim in (64, 128))
             and variant.kernel not in (flash.cached, int8.few_rows)
         ):
             assert "wgmma.mma_async" in ptx and "mma.sync" not in ptx, f"no wgmma: {where}"

@@ -47,11 +47,6 @@ def _padded_head(heads: Heads) -> int:
     return max(16, power_of_two(heads.head_dim))
 
 
-def _options(heads: Heads, tile: Tile) -> dict[str, Any]:
-    shape = dict(HEADS=heads.n_heads, KV_HEADS=heads.n_kv_heads, DIM=heads.head_dim, WINDOW=heads.window)
-    return shape | tile.options()
-
-
 def _sample(dtype: DType, heads: Heads, backward: bool, seq_len: int, packed: bool) -> Sample:
     reference, qkv = NumpyBackend(), random_array(dtype, SAMPLE_BATCH * seq_len, heads.width)
     left = np.arange(len(qkv), dtype=np.int32)[::-1] % seq_len
@@ -95,40 +90,48 @@ def cached_attention(backend: TritonBackend, qkv: Array, positions: Array, cache
     programs, capacity = len(qkv) * heads.n_kv_heads * cdiv(heads.group, tile.m), cache.shape[1]
     n_parts = min(min(heads.window or capacity, capacity) // PART_KEYS, cdiv(ENOUGH_PROGRAMS, programs), MAX_PARTS)
     if n_parts < 2:
-        backend.launch(flash.cached, (programs,), qkv, positions, cache, y, None, capacity, **_options(heads, tile))
+        backend.launch(
+            flash.cached, (programs,), qkv, positions, cache, y, None, capacity, HEADS=heads, **tile.options()
+        )
         return y
     parts, lse = (backend.empty((len(qkv), n_parts, width), FLOAT32) for width in (heads.q_width, heads.n_heads))
     backend.launch(
-        flash.cached, (programs, n_parts), qkv, positions, cache, parts, lse, capacity, **_options(heads, tile)
+        flash.cached, (programs, n_parts), qkv, positions, cache, parts, lse, capacity, HEADS=heads, **tile.options()
     )
-    sizes = dict(HEADS=heads.n_heads, DIM=heads.head_dim, PARTS=MAX_PARTS, N=n)
-    backend.launch(flash.join, (len(qkv) * heads.n_heads,), parts, lse, y, n_parts, **sizes)
+    backend.launch(flash.join, (len(qkv) * heads.n_heads,), parts, lse, y, n_parts, HEADS=heads, PARTS=MAX_PARTS, N=n)
     return y
 
 
 def _best_attention(backend: TritonBackend, backward: bool, reach: Array | None, *arguments: Any) -> Any:
     first, *_, heads, seq_len = arguments
+    packed = reach is not None
     kernel = f"attention{' backward' if backward else ''} {first.dtype} {heads.n_heads}/{heads.n_kv_heads}"
-    kernel += f"x{heads.head_dim}" + (f" window {heads.window}" if heads.window else "")
-    candidates, sample_len = _flash_candidates(backend, first.dtype, heads, backward, reach is not None), SAMPLE_SEQ_LEN
-    if reach is not None:
-        kernel, arguments = f"{kernel} packed", (*arguments, reach)
+    kernel += f"x{heads.head_dim}"
+    if heads.window:
+        kernel += f" window {heads.window}"
+    if packed:
+        kernel += " packed"
+        arguments = (*arguments, reach)
+
+    candidates = _flash_candidates(backend, first.dtype, heads, backward, packed)
     if backend.cudnn and backend.cudnn.supports(first.dtype, heads, seq_len):
         kernel += f" seq {seq_len}"
         sample_len = CUDNN_SAMPLE_SEQ_LEN
+        # Second, so that cuDNN is timed even if the tuner's budget ends early, and small work needs no plan.
         likeliest = next(iter(candidates))
         cudnn = backend.cudnn.backward if backward else backend.cudnn.forward
         candidates = {likeliest: candidates[likeliest], "cuDNN": cudnn} | candidates
     else:
         kernel += f" seq up to {max(power_of_two(seq_len), 128)}"
-    sample = partial(_sample, first.dtype, heads, backward, sample_len, reach is not None)
+        sample_len = SAMPLE_SEQ_LEN
+    sample = partial(_sample, first.dtype, heads, backward, sample_len, packed)
     return backend.tuner.choose(kernel, len(first), candidates, sample, lambda: arguments)(*arguments)
 
 
 def _flash_candidates(
     backend: TritonBackend, dtype: DType, heads: Heads, backward: bool, packed: bool
 ) -> dict[str, Candidate]:
-    n, run = _padded_head(heads), _flash_backward if backward else _flash
+    n = _padded_head(heads)
     shapes = (BACKWARD_TILES if backward else FORWARD_TILES)[dtype][max(n, 64)]
     shapes = [shape for shape in shapes if not packed or shape[1] <= MAX_PACKED_KEYS]
 
@@ -137,7 +140,14 @@ def _flash_candidates(
         return ((1 + backward) * tile.m + 2 * tile.stages * tile.k) * n * dtype.itemsize
 
     tiles = backend.fitting((Tile(m, n, k, warps, stages) for m, k, warps, stages in shapes), shared_bytes)
-    return {str(tile): partial(run, backend, tile) for tile in tiles}
+    if not backward:
+        return {str(tile): partial(_flash, backend, tile) for tile in tiles}
+    candidates: dict[str, Candidate] = {}
+    for tile in tiles:
+        candidates[str(tile)] = partial(_flash_backward, backend, tile, False)
+        if heads.group > 1:
+            candidates[f"{tile}, split by query head"] = partial(_flash_backward, backend, tile, True)
+    return candidates
 
 
 def _flash(
@@ -149,13 +159,14 @@ def _flash(
         backend.empty((batch, heads.n_heads, seq_len), FLOAT32),
     )
     grid = (batch * cdiv(seq_len, tile.m) * heads.n_heads,)
-    backend.launch(flash.forward, grid, qkv, y, lse, reach, seq_len, **_options(heads, tile))
+    backend.launch(flash.forward, grid, qkv, y, lse, reach, seq_len, HEADS=heads, **tile.options())
     return y, lse
 
 
 def _flash_backward(
     backend: TritonBackend,
     tile: Tile,
+    split: bool,
     dy: Array,
     qkv: Array,
     y: Array,
@@ -164,9 +175,16 @@ def _flash_backward(
     seq_len: int,
     reach: Array | None = None,
 ) -> Array:
+    """`split` gives the keys' gradient more and shorter programs, at the price of a pass that sums their results."""
     dqkv, means = backend.empty(qkv.shape, qkv.dtype), backend.empty(lse.shape, FLOAT32)
-    n_tiles, options = len(lse) * cdiv(seq_len, tile.m), _options(heads, tile)
-    shared = lse, means, dqkv, reach, seq_len
-    backend.launch(flash.query_gradient, (n_tiles * heads.n_heads,), dy, qkv, y, *shared, **options)
-    backend.launch(flash.key_value_gradient, (n_tiles * heads.n_kv_heads,), dy, qkv, *shared, **options)
+    batch, n_tiles = len(lse), cdiv(seq_len, tile.m)
+    options = dict(HEADS=heads, **tile.options())
+    grid: tuple[int, ...] = (batch * n_tiles * heads.n_heads,)
+    backend.launch(flash.query_gradient, grid, dy, qkv, y, lse, means, dqkv, reach, seq_len, **options)
+
+    by_head = backend.empty((len(qkv), 2 * heads.q_width), qkv.dtype) if split else None
+    grid = (batch * heads.n_heads, n_tiles) if split else (batch * n_tiles * heads.n_kv_heads,)
+    backend.launch(flash.key_value_gradient, grid, dy, qkv, lse, means, dqkv, by_head, reach, seq_len, **options)
+    if split:
+        backend.launch_tiles(flash.sum_groups, (len(qkv), 2 * heads.kv_width), by_head, dqkv, HEADS=heads)
     return dqkv

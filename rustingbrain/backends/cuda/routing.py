@@ -54,13 +54,15 @@ def _choices(experts, token, expert, present, K, ROWS, BLOCK):
 
 
 @triton.jit
-def _softmax(logits, token, expert, inside, WIDTH):
-    """Also the logsumexp."""
+def _my_tokens(logits, experts, n_tokens, K, WIDTH, ROWS, BLOCK):
+    """This program's tile, its `_choices`, and the softmax and logsumexp of its logits."""
+    token, expert, inside = my_tile(n_tokens, WIDTH, ROWS, BLOCK)
+    choices = _choices(experts, token, expert, token < n_tokens, K, ROWS, BLOCK)
     x = tl.where(expert < WIDTH, load_float32(logits + token * WIDTH + expert, inside), float("-inf"))
     peak = tl.max(x, 1, keep_dims=True)
     weights = tl.exp(x - peak)
     total = tl.sum(weights, 1, keep_dims=True)
-    return weights / total, peak + tl.log(total)
+    return token, expert, inside, choices, weights / total, peak + tl.log(total)
 
 
 @triton.jit
@@ -80,17 +82,15 @@ def _place(
     ROWS: constexpr,
     BLOCK: constexpr,
 ):
-    token, expert, inside = my_tile(n_tokens, WIDTH, ROWS, BLOCK)
+    token, expert, _, choices, gate, _ = _my_tokens(logits, experts, n_tokens, K, WIDTH, ROWS, BLOCK)
     total = tl.load(totals + expert, expert < WIDTH, other=0)
     ends = tl.cumsum(total, 1)
     if tl.program_id(0) == 0:
         tl.store(offsets, 0)
         tl.store(offsets + 1 + expert, ends, expert < WIDTH)
-    choices = _choices(experts, token, expert, token < n_tokens, K, ROWS, BLOCK)
     chosen = choices >= 0
     before = tl.load(earlier + expert * tl.num_programs(0) + tl.program_id(0), expert < WIDTH, other=0)
     slot = ends - total + before + tl.cumsum(chosen.to(tl.int32), 0) - 1
-    gate, _ = _softmax(logits, token, expert, inside, WIDTH)
     if RENORMALISE:
         gate /= tl.sum(tl.where(chosen, gate, 0.0), 1, keep_dims=True)
     tl.store(slots + token * K + choices, slot, chosen)
@@ -132,9 +132,7 @@ def _route_backward(
     ROWS: constexpr,
     BLOCK: constexpr,
 ):
-    token, expert, inside = my_tile(n_tokens, WIDTH, ROWS, BLOCK)
-    probabilities, lse = _softmax(logits, token, expert, inside, WIDTH)
-    choices = _choices(experts, token, expert, token < n_tokens, K, ROWS, BLOCK)
+    token, expert, inside, choices, probabilities, lse = _my_tokens(logits, experts, n_tokens, K, WIDTH, ROWS, BLOCK)
     slot = tl.load(slots + token * K + choices, choices >= 0, other=0)
     gate = load_float32(gates + slot, choices >= 0)
     result = gate * load_float32(dgates + slot, choices >= 0)
