@@ -24,7 +24,13 @@ MATMUL_TILES = {
     FLOAT32: [Tile(64, 64, 16, 4, 3), Tile(128, 64, 16, 8, 3)],
 }
 GRADIENT_TILES = {
-    BFLOAT16: [Tile(128, 128, 32, 8, 5), Tile(128, 128, 64, 8, 5), Tile(64, 128, 32, 4, 5)],
+    BFLOAT16: [
+        Tile(128, 128, 32, 8, 5),
+        Tile(128, 256, 64, 8, 7),
+        Tile(256, 128, 64, 8, 7),
+        Tile(128, 128, 64, 8, 5),
+        Tile(64, 128, 32, 4, 5),
+    ],
     FLOAT32: [Tile(64, 64, 16, 4, 3)],
 }
 SAMPLE_OFFSETS = np.array([0, 137, 137, 150], np.int32)
@@ -98,9 +104,11 @@ def _weight_gradient(
             total = dot(tl.trans(a), b, total)
         at = dweight + expert.to(tl.int64) * (OUT * IN) + outs[:, None] * IN + ins
         inside = (outs[:, None] < OUT) & (ins < IN)
-        if not OVERWRITE:
-            total += load_float32(at, inside)
-        tl.store(at, total, inside)
+        if OVERWRITE:
+            tl.store(at, total, inside)
+        else:
+            # Nobody else adds here. But loading the earlier gradient would take a second tile of registers.
+            tl.atomic_add(at, total, inside, sem="relaxed")
 
 
 @triton.jit
@@ -129,12 +137,15 @@ def _matmul_sample(dtype: DType, shape: tuple[int, ...], gathers: bool, scatters
     return Sample((x, weight, SAMPLE_OFFSETS, gather, scatter, len(x), transpose), (wanted,))
 
 
-def _gradient_sample(dtype: DType, shape: tuple[int, ...], dy_indexed: bool, x_indexed: bool) -> Sample:
+def _gradient_sample(
+    dtype: DType, shape: tuple[int, ...], dy_indexed: bool, x_indexed: bool, overwrite: bool
+) -> Sample:
     dy, dy_rows, dy_read = _sample_rows(dtype, shape[0], dy_indexed)
     x, x_rows, x_read = _sample_rows(dtype, shape[1], x_indexed)
     earlier = random_array(FLOAT32, len(SAMPLE_OFFSETS) - 1, *shape)
-    wanted = earlier + np.stack([dy_read[a:b].T @ x_read[a:b] for a, b in pairwise(SAMPLE_OFFSETS)])
-    return Sample((dy, x, earlier, False, SAMPLE_OFFSETS, dy_rows, x_rows), (wanted,))
+    gradient = np.stack([dy_read[a:b].T @ x_read[a:b] for a, b in pairwise(SAMPLE_OFFSETS)])
+    wanted = gradient if overwrite else earlier + gradient
+    return Sample((dy, x, earlier, overwrite, SAMPLE_OFFSETS, dy_rows, x_rows), (wanted,))
 
 
 def expert_dense(backend: TritonBackend, x: Array, weight: Weight, routing: Routing) -> Array:
@@ -200,9 +211,8 @@ def _grouped(
     arguments = x, weight.operand, routing.offsets, gather, scatter, n_slots, transpose
     form = gather is not None, scatter is not None, transpose
     kernel = f"expert matmul {x.dtype} {shape}" + _marks(["gathered", "scattered", "transposed"], form)
-    candidates = {
-        str(tile): partial(_launch_matmul, backend, tile) for tile in _expert_tiles(backend, MATMUL_TILES, x.dtype)
-    }
+    tiles = backend.fitting(MATMUL_TILES[x.dtype], lambda tile: tile.stages * tile.operand_bytes(x.dtype))
+    candidates = {str(tile): partial(_launch_matmul, backend, tile) for tile in tiles}
     sample = partial(_matmul_sample, x.dtype, shape[1:], *form)
     return backend.tuner.choose(kernel, n_slots, candidates, sample, lambda: arguments)(*arguments)
 
@@ -240,11 +250,12 @@ def _add_gradient(
 ) -> None:
     if dweight is None:
         return
-    indices, form = (routing.offsets, dy_rows, x_rows), (dy_rows is not None, x_rows is not None)
-    kernel = f"expert gradient {x.dtype} {dweight.shape}" + _marks(["dy gathered", "x gathered"], form)
-    candidates = {
-        str(tile): partial(_gradient, backend, tile) for tile in _expert_tiles(backend, GRADIENT_TILES, x.dtype)
-    }
+    indices = routing.offsets, dy_rows, x_rows
+    form = dy_rows is not None, x_rows is not None, overwrite
+    kernel = f"expert gradient {x.dtype} {dweight.shape}" + _marks(["dy gathered", "x gathered", "overwritten"], form)
+    # A row's index has to arrive before the row is fetched, so only every other stage holds operands.
+    tiles = backend.fitting(GRADIENT_TILES[x.dtype], lambda tile: cdiv(tile.stages, 2) * tile.operand_bytes(x.dtype))
+    candidates = {str(tile): partial(_gradient, backend, tile) for tile in tiles}
     sample = partial(_gradient_sample, x.dtype, dweight.shape[1:], *form)
     add = backend.tuner.choose(
         kernel,
@@ -265,10 +276,6 @@ def _gradient(
         _weight_gradient, grid, dy, x, dweight, *indices, OVERWRITE=overwrite, OUT=n_out, IN=n_in, **tile.options()
     )
     return dweight
-
-
-def _expert_tiles(backend: TritonBackend, tiles: dict[DType, list[Tile]], dtype: DType) -> list[Tile]:
-    return backend.fitting(tiles[dtype], lambda tile: tile.stages * (tile.m + tile.n) * tile.k * dtype.itemsize)
 
 
 def _marks(words: list[str], flags: tuple[bool, ...]) -> str:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from ..operands import DType
 from . import compiler
 from .backend import CupyBackend
 from .cublaslt import CublasLt
@@ -50,6 +51,10 @@ class Tile(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.m}x{self.n}x{self.k}, {self.warps} warps, {self.stages} stages"
+
+    def operand_bytes(self, dtype: DType) -> int:
+        """Of one turn of a matmul, in shared memory."""
+        return (self.m + self.n) * self.k * dtype.itemsize
 
     def options(self) -> dict[str, Any]:
         return dict(M=self.m, N=self.n, K=self.k, warps=self.warps, stages=self.stages)
