@@ -29,8 +29,16 @@ def test_kernels_match_float64(card, case, precision, name):
     assert outcome.passed, outcome
 
 
-@pytest.mark.parametrize("n", [1, 2, 3])
-@cases("attention:batch=1,seq=131", "attention:batch=1,seq=263", "attention:batch=1,seq=67", "experts:tokens=37")
+@pytest.mark.parametrize("n", [1, 2, 3, 4, 5])
+@cases(
+    "attention:batch=1,seq=131",
+    "attention:batch=1,seq=263",
+    "attention:batch=1,seq=67",
+    "attention:batch=2,seq=151",
+    "experts:tokens=37",
+    "muon:count=1,rows=197",
+    "muon:count=3",
+)
 def test_the_other_candidates_match_float64(card, case, n):
     backend = card("cuda", "bfloat16")
     backend.tuner = Nth(n)

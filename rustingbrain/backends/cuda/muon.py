@@ -1,22 +1,30 @@
-"""Muon: a stack of equal matrices is gathered into one array, whose Newton-Schulz products are batched in cuBLAS."""
+"""Muon: a stack of equal matrices is gathered into one array, whose Newton-Schulz matmuls are batched.
+
+Two of an iteration's three matmuls have symmetric results. cuBLAS computes all of each; our kernel computes one half.
+"""
 
 import math
 from collections.abc import Collection
+from functools import partial
 
+import numpy as np
 import triton
 import triton.language as tl
 from triton.language import constexpr
 
-from ..operands import FLOAT32, Array, DType, Flat, Stack
+from ..operands import BFLOAT16, FLOAT32, Array, DType, Flat, Stack
 from ..portable import update as portable
 from .gemm import gemm
-from .launch import TritonBackend, cdiv, load_float32
+from .launch import Tile, TritonBackend, cdiv, dot, load_float32
+from .tuner import Candidate, Sample, random_array
 from .update import BLOCK, FACTOR, SKIPPED_IN_A_ROW, WARPS, block, descend, reset, store_moment
 
 PARTIAL_SUMS = constexpr(256)
 """The most programs that share one matrix's sum of squares."""
 SMALLEST_NORM = constexpr(portable.SMALLEST_NORM)
 A, B, C = map(constexpr, portable.NEWTON_SCHULZ)
+SYMMETRIC_TILES = [Tile(128, 128, 64, 8, 3), Tile(64, 64, 64, 4, 3)]
+"""Square, so that a tile's mirror image is a tile. They are for bfloat16."""
 
 
 @triton.jit
@@ -56,12 +64,59 @@ def _normalise(x, gradients, starts, partial_sums, n_sums, RESET: constexpr, SIZ
 
 
 @triton.jit
+def _polynomial_of(gram, square, on_diagonal):
+    return gram * B + square * C + tl.where(on_diagonal, A, 0.0)
+
+
+@triton.jit
 def _polynomial(grams, squares, SIDE: constexpr, SIZE: constexpr):
     """a + b G + c G G, in place of G."""
     at, inside = block(tl.program_id(0), SIZE)
     first = tl.program_id(1).to(tl.int64) * SIZE
-    factor = B * load_float32(grams + first + at, inside) + C * load_float32(squares + first + at, inside)
-    tl.store(grams + first + at, factor + tl.where(at % (SIDE + 1) == 0, A, 0.0), inside)
+    gram, square = load_float32(grams + first + at, inside), load_float32(squares + first + at, inside)
+    tl.store(grams + first + at, _polynomial_of(gram, square, at % (SIDE + 1) == 0), inside)
+
+
+@triton.jit
+def _gram(
+    x,
+    out,
+    POLYNOMIAL: constexpr,
+    TALL: constexpr,
+    SIDE: constexpr,
+    INNER: constexpr,
+    M: constexpr,
+    N: constexpr,
+    K: constexpr,
+):
+    """x x.T for each matrix, or x.T x if it is TALL. With POLYNOMIAL, x is a Gram matrix G, and out is a + b G + c G G.
+
+    The programs below the diagonal also write the tiles above it.
+    """
+    if tl.program_id(0) <= tl.program_id(1):
+        row, column = tl.program_id(1) * M + tl.arange(0, M), tl.program_id(0) * N + tl.arange(0, N)
+        x += tl.program_id(2).to(tl.int64) * (SIDE * INNER)
+        total = tl.zeros([M, N], tl.float32)
+        for start in range(0, INNER, K):
+            inner = start + tl.arange(0, K)
+            a = _operand(x, row[:, None], inner[None, :], TALL, SIDE, INNER)
+            b = _operand(x, column[None, :], inner[:, None], TALL, SIDE, INNER)
+            total = dot(a, b, total)
+        row, column = row[:, None], column[None, :]
+        inside = (row < SIDE) & (column < SIDE)
+        if POLYNOMIAL:
+            total = _polynomial_of(load_float32(x + row * SIDE + column, inside), total, row == column)
+        out += tl.program_id(2).to(tl.int64) * (SIDE * SIDE)
+        result = total.to(out.dtype.element_ty)
+        tl.store(out + row * SIDE + column, result, inside)
+        if tl.program_id(0) < tl.program_id(1):
+            tl.store(out + column * SIDE + row, result, inside)
+
+
+@triton.jit
+def _operand(x, side, inner, TALL, SIDE, INNER):
+    at = inner * SIDE + side if TALL else side * INNER + inner
+    return tl.load(x + at, (side < SIDE) & (inner < INNER), other=0.0)
 
 
 @triton.jit
@@ -106,17 +161,60 @@ def muon(
 
 
 def _newton_schulz(backend: TritonBackend, x: Array) -> Array:
-    count, rows, columns = x.shape
-    side, wide, spare = min(rows, columns), rows <= columns, backend.empty(x.shape, x.dtype)
-    gram, square = (backend.empty((count, side, side), dtype) for dtype in (x.dtype, FLOAT32))
+    _, rows, columns = x.shape
+    factor_of, spare = _best_factor(backend, x), backend.empty(x.shape, x.dtype)
     for _ in range(portable.NEWTON_SCHULZ_STEPS):
-        gemm(backend.device, *((x, x.swapaxes(1, 2)) if wide else (x.swapaxes(1, 2), x)), gram)
-        gemm(backend.device, gram, gram, square)
-        grid = cdiv(side * side, BLOCK.value), count
-        backend.launch(_polynomial, grid, gram, square, SIDE=side, SIZE=side * side, warps=WARPS)
-        gemm(backend.device, *((gram, x) if wide else (x, gram)), spare)
+        if rows <= columns:
+            gemm(backend.device, factor_of(x), x, spare)
+        else:
+            gemm(backend.device, x, factor_of(x), spare)
         x, spare = spare, x
     return x
+
+
+def _best_factor(backend: TritonBackend, x: Array) -> Candidate:
+    """The function from x to a + b G + c G G, where G is the smaller of its two Gram matrices."""
+    count, rows, columns = x.shape
+    candidates: dict[str, Candidate] = {"cuBLAS": partial(_cublas_factor, backend)}
+    if x.dtype != BFLOAT16:
+        return candidates["cuBLAS"]
+    for tile in backend.fitting(SYMMETRIC_TILES, lambda tile: tile.stages * tile.operand_bytes(x.dtype)):
+        candidates[str(tile)] = partial(_symmetric_factor, backend, tile)
+    kernel, sample = f"Newton-Schulz {x.dtype} {rows}x{columns}", partial(_factor_sample, rows, columns)
+    return backend.tuner.choose(kernel, count * min(rows, columns), candidates, sample, lambda: (x,))
+
+
+def _factor_sample(rows: int, columns: int) -> Sample:
+    """Singular values around 1, where the constant does not hide the other two terms."""
+    x = (random_array(FLOAT32, 1, rows, columns) / math.sqrt(max(rows, columns))).astype(BFLOAT16)
+    matrix = x[0].astype(FLOAT32)
+    gram = matrix @ matrix.T if rows <= columns else matrix.T @ matrix
+    a, b, c = portable.NEWTON_SCHULZ
+    return Sample((x,), ((a * np.eye(len(gram), dtype=FLOAT32) + b * gram + c * gram @ gram)[None],))
+
+
+def _cublas_factor(backend: TritonBackend, x: Array) -> Array:
+    count, rows, columns = x.shape
+    side = min(rows, columns)
+    gram, square = (backend.empty((count, side, side), dtype) for dtype in (x.dtype, FLOAT32))
+    if rows <= columns:
+        gemm(backend.device, x, x.swapaxes(1, 2), gram)
+    else:
+        gemm(backend.device, x.swapaxes(1, 2), x, gram)
+    gemm(backend.device, gram, gram, square)
+    grid = cdiv(side * side, BLOCK.value), count
+    backend.launch(_polynomial, grid, gram, square, SIDE=side, SIZE=side * side, warps=WARPS)
+    return gram
+
+
+def _symmetric_factor(backend: TritonBackend, tile: Tile, x: Array) -> Array:
+    count, rows, columns = x.shape
+    side, inner = min(rows, columns), max(rows, columns)
+    gram, factor = (backend.empty((count, side, side), x.dtype) for _ in range(2))
+    grid, options = (cdiv(side, tile.n), cdiv(side, tile.m), count), dict(SIDE=side, **tile.options())
+    backend.launch(_gram, grid, x, gram, POLYNOMIAL=False, TALL=rows > columns, INNER=inner, **options)
+    backend.launch(_gram, grid, gram, factor, POLYNOMIAL=True, TALL=False, INNER=side, **options)
+    return factor
 
 
 def update_bytes(backend: TritonBackend, size: int, stacks: Collection[tuple[int, int, int]], dtype: DType) -> int:
