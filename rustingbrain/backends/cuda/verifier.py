@@ -32,17 +32,20 @@ WEIGHT_GRADIENTS = ("dweight", "da", "db")
 """The parameters that `overwrite` speaks of."""
 
 Table = TypeVar("Table", bound=type)
+Kernel = Callable[..., Any]
 
 
-class Versions(NamedTuple):
-    """One kernel, as functions of its operands."""
+class Key(NamedTuple):
+    """What a verdict holds for."""
 
     name: str
-    tuned: Callable[..., Any]
-    twin: Callable[..., Any]
-    """The portable kernel on the card."""
-    reference: Callable[..., Any]
-    """The portable kernel on NumPy."""
+    flags: tuple[object, ...]
+    """What chooses a path through the kernel: types, absent operands, booleans and names. Numbers do not."""
+    shapes: tuple[tuple[int, ...], ...] = ()
+    """Only a rehearsal tells them apart."""
+
+    def __str__(self) -> str:
+        return " ".join(map(str, (self.name, *self.flags)))
 
 
 class WrongCardError(RuntimeError):
@@ -57,7 +60,7 @@ def guard_kernels(backend_class: Table) -> Table:
     return backend_class
 
 
-def _guarded(name: str, tuned: Callable[..., Any]) -> Callable[..., Any]:
+def _guarded(name: str, tuned: Kernel) -> Kernel:
     twin = _portable(CupyBackend, name, tuned)
     reference = partial(_portable(NumpyBackend, name, tuned), NumpyBackend())
     parameters = inspect.signature(tuned)
@@ -67,11 +70,11 @@ def _guarded(name: str, tuned: Callable[..., Any]) -> Callable[..., Any]:
         if not backend.verify:
             return tuned(backend, *arguments, **keywords)
         verifier: Verifier = backend.verifier
-        call = parameters.bind(backend, *arguments, **keywords)
-        call.apply_defaults()
-        operands = dict(list(call.arguments.items())[1:])
-        if name not in verifier.rejected:
-            verifier.check(Versions(name, partial(tuned, backend), partial(twin, backend), reference), operands)
+        if name not in verifier.rejected and not verifier.has_seen(key := verifier.key(name, arguments, keywords)):
+            call = parameters.bind(backend, *arguments, **keywords)
+            call.apply_defaults()
+            operands = dict(list(call.arguments.items())[1:])
+            verifier.check(key, partial(tuned, backend), partial(twin, backend), reference, operands)
         if name not in verifier.rejected:
             n_launches = backend.device.n_launches
             try:
@@ -88,7 +91,7 @@ def _guarded(name: str, tuned: Callable[..., Any]) -> Callable[..., Any]:
     return guard
 
 
-def _portable(backend_class: type, name: str, tuned: Callable[..., Any]) -> Callable[..., Any]:
+def _portable(backend_class: type, name: str, tuned: Kernel) -> Kernel:
     """The class's kernel of that name, made to take `overwrite` where only the tuned one does."""
     kernel = getattr(backend_class, name)
     parameters = inspect.signature(tuned)
@@ -106,22 +109,11 @@ def _portable(backend_class: type, name: str, tuned: Callable[..., Any]) -> Call
     return overwriting
 
 
-def _signature(name: str, operands: Operands, with_shapes: bool) -> str:
-    """What chooses a path through a kernel: types, absent operands, flags and names. Numbers do not."""
-    words = [name]
-    for path, leaf in comparison.leaves(operands):
-        if comparison.is_array(leaf):
-            words.append(f"{path}={leaf.dtype}{leaf.shape if with_shapes else ''}")
-        elif leaf is None or isinstance(leaf, bool | str | np.dtype):
-            words.append(f"{path}={leaf}")
-    return " ".join(words)
-
-
 class Verifier:
     def __init__(self, device: Device, versions: dict[str, str]) -> None:
         self._device = device
         self._versions = versions
-        self._seen: set[str] = set()
+        self._seen: set[Key | str] = set()
         self._announced: set[str] = set()
         self._rehearsing = False
         self._all_compiled = True
@@ -154,26 +146,35 @@ class Verifier:
         if self._all_compiled:  # a full disk can be the cause, and then the next run has a new kernel to check
             self._pass(kind)
 
-    def check(self, kernel: Versions, operands: Operands) -> None:
-        """Reject the kernel if this call, on copies of its operands, fails or disagrees with NumPy."""
-        key = _signature(kernel.name, operands, with_shapes=self._rehearsing)
-        if key in self._seen or self._verdicts.get(key) == PASSED:
-            return
+    def key(self, name: str, *operands: object) -> Key:
+        flags, shapes = [], []
+        for _, leaf in comparison.leaves(operands):
+            if comparison.is_array(leaf):
+                flags.append(leaf.dtype)
+                shapes.append(leaf.shape)
+            elif leaf is None or isinstance(leaf, bool | str | np.dtype):
+                flags.append(leaf)
+        return Key(name, tuple(flags), tuple(shapes) if self._rehearsing else ())
+
+    def has_seen(self, key: Key) -> bool:
+        if key not in self._seen and not self._rehearsing and self._verdicts.get(str(key)) == PASSED:
+            self._seen.add(key)
+        return key in self._seen
+
+    def check(self, key: Key, tuned: Kernel, twin: Kernel, reference: Kernel, operands: Operands) -> None:
+        """Reject the kernel if this call, on copies of its operands, fails or disagrees with `reference` on NumPy."""
         size = sum(array.size for array in comparison.compared_parts(operands).values())
         if not size or (size > MAX_ELEMENTS and not self._rehearsing):
             return
         self._device.refuse_in_capture()
         n_launches = self._device.n_launches
-        try:
-            with np.errstate(all="ignore"):  # arrays that are yet to be written hold junk
-                if self._agrees(kernel, operands):
-                    self._pass(_signature(kernel.name, operands, with_shapes=False))
-        finally:
-            self._device.n_launches = n_launches  # the caller's operands are untouched
+        with np.errstate(all="ignore"):  # arrays that are yet to be written hold junk
+            if self._agrees(key.name, tuned, twin, reference, operands):
+                self._pass(str(key))
+        self._device.n_launches = n_launches  # the caller's operands are untouched
         self._seen.add(key)
 
-    def _agrees(self, kernel: Versions, operands: Operands) -> bool:
-        name, tuned, twin, reference = kernel
+    def _agrees(self, name: str, tuned: Kernel, twin: Kernel, reference: Kernel, operands: Operands) -> bool:
         for values in comparison.trials(operands):
             try:
                 wanted = comparison.outcome(reference, operands, values, None)

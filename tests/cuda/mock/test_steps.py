@@ -6,6 +6,7 @@ import pytest
 import rustingbrain as rb
 from rustingbrain.models import miniature
 
+from ..choosers import Nth
 from . import library
 from .models import batch, model
 from .test_lifetimes import FirstOfTwo
@@ -33,6 +34,8 @@ def steady_steps(trainer, *batch):
         pytest.param({}, {}, id="plain"),
         pytest.param(dict(precision="float32"), dict(optimizer=rb.SGD(momentum=0.9)), id="float32"),
         pytest.param(QWEN3, {}, id="qwen3"),
+        pytest.param(dict(precision="float8"), {}, id="float8"),
+        pytest.param(EVERY_OPTION | dict(precision="float8"), dict(recompute=1), id="float8, every option"),
         pytest.param(EVERY_OPTION, {}, id="every option"),
         pytest.param(dict(n_experts=4), {}, id="experts"),
         pytest.param({}, dict(optimizer=rb.Muon()), id="muon"),
@@ -61,6 +64,15 @@ def test_lora_on_packed_examples(changes):
     lm.add_adapter(rank=8)
     steady_steps(rb.Trainer(lm), *miniature.batch(lm.config, 4, packed=True))
     assert not library.cupy_kernels()
+
+
+@pytest.mark.parametrize(("precision", "library_call"), [("bfloat16", "cuBLASLt"), ("float8", "cuBLASLt FP8")])
+@pytest.mark.parametrize("winner", [1, 2, -1])
+def test_any_of_cublaslts_proposals_can_win(events, precision, library_call, winner):
+    lm = model(precision=precision)
+    lm.backend.tuner = Nth(winner)
+    steady_steps(rb.Trainer(lm), *batch())
+    assert ("captured gemm", library_call) in {event[:2] for event in events}
 
 
 def test_one_of_two_cards():
