@@ -145,7 +145,7 @@ def test_verification_leaves_no_trace_in_the_losses_or_the_peak_of_memory(simula
     assert fresh.peak_memory() <= cached.peak_memory()
 
 
-@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "float8"])
 def test_every_kernel_is_verified_and_no_right_one_is_rejected(simulate, precision):
     backend = simulate(verify=True)
     one_gate = replace(MOE, n_layers=1, max_seq_len=16, experts_per_token=1, renormalise_gates=True)
@@ -154,13 +154,16 @@ def test_every_kernel_is_verified_and_no_right_one_is_rejected(simulate, precisi
         rb.Trainer(lm, optimizer, moments="bfloat16").step(*batch(0))
         lm.tokenizer = model(SHALLOW, "numpy").tokenizer
         lm.generate("ab", 2, top_p=0.9)
+    rb.Trainer(rb.TransformerLm(replace(SHALLOW, d_ff=48, qk_norm=True), backend, precision)).step(*batch(0))
     lm = rb.TransformerLm(SHALLOW, backend, precision)
     lm.add_adapter(rank=2)
     rb.Trainer(lm).step(*miniature.batch(SHALLOW, 2, packed=True))
-    rb.Network([5, 8, 3], "tanh", "softmax", backend=backend, precision=precision).fit(*blobs(), 1, progress=False)
+    rb.Network([5, 8, 3], "tanh", "softmax", backend=backend, precision=lm.dtype.name).fit(*blobs(), 1, progress=False)
     with backend.active():  # of the steps, only those on several cards make this call
         backend.copy(backend.zeros((5,)), backend.zeros((5,), lm.dtype))
     guarded = {name for name, function in vars(CudaBackend).items() if hasattr(function, "guards")}
+    if precision != "float8":
+        guarded = {name for name in guarded if "float8" not in name and name != "update_scales"}
     assert guarded - passed(backend) == {"update_bytes", "cross_entropy"}  # no arrays; inlined in _loss_chunk
 
 
@@ -183,6 +186,15 @@ def test_a_fault_in_decoding(simulate, plant):
         found = model(SHALLOW, simulate(verify=True)).generate("abc", 8, temperature=0)
     assert named(caught) == ["append_kv"]
     assert found == model(SHALLOW, "numpy").generate("abc", 8, temperature=0)
+
+
+def test_a_fault_in_a_fused_fp8_kernel(simulate, plant):
+    config = replace(SHALLOW, d_ff=48)
+    plant("float8._swiglu_float8", "gate * opening * up", "gate * opening * up * 1.05")
+    with pytest.warns(UserWarning) as caught:
+        found = losses(simulate(verify=True), "float8", config)
+    assert named(caught) == ["swiglu_float8"]
+    np.testing.assert_allclose(found, losses("numpy", "float8", config), rtol=0, atol=1e-2)
 
 
 def test_a_fault_in_a_network(simulate, plant):

@@ -21,8 +21,11 @@ def steady_steps(trainer, *batch):
     """Leaves the events of the step that is captured, and of the next."""
     trainer.step(*batch)
     library.forget_work()
-    for _ in range(2):
+    trainer.step(*batch)
+    if trainer.model.precision == "float8" and not library.count("graph"):
+        library.forget_work()  # its first step only measures the scales, so the second has new kernels to load
         trainer.step(*batch)
+    trainer.step(*batch)
     assert (library.count("capture"), library.count("graph")) == (1, 2)
     assert library.count("captured kernel") and library.count("captured gemm")
     assert not library.count("wait")
@@ -48,13 +51,13 @@ def test_a_language_model(changes, options):
     assert not library.cupy_kernels()
 
     state = dict(trainer.state())
-    trainer.load_state(lambda name, shape: state[name])
     trainer.model.load_state_dict(trainer.model.state_dict())
     trainer.evaluate(*batch())
     trainer.model.backend.footprint.release()
     library.forget_work()
     trainer.step(*batch())
     assert (library.count("capture"), library.count("graph")) == (0, 1)
+    trainer.load_state(lambda name, shape: state[name])
     steady_steps(trainer, *batch(3, 37))
 
 
@@ -69,7 +72,7 @@ def test_lora_on_packed_examples(changes):
 @pytest.mark.parametrize(("precision", "library_call"), [("bfloat16", "cuBLASLt"), ("float8", "cuBLASLt FP8")])
 @pytest.mark.parametrize("winner", [1, 2, -1])
 def test_any_of_cublaslts_proposals_can_win(events, precision, library_call, winner):
-    lm = model(precision=precision)
+    lm = model(precision=precision, d_model=320, n_heads=5, n_layers=1)  # smaller matmuls are not tuned
     lm.backend.tuner = Nth(winner)
     steady_steps(rb.Trainer(lm), *batch())
     assert ("captured gemm", library_call) in {event[:2] for event in events}
