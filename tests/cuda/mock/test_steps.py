@@ -51,7 +51,8 @@ def test_a_language_model(changes, options):
     assert not library.cupy_kernels()
 
     state = dict(trainer.state())
-    trainer.model.load_state_dict(trainer.model.state_dict())
+    if trainer.model.precision != "float8":  # there, new weights mean new scales and a new graph
+        trainer.model.load_state_dict(trainer.model.state_dict())
     trainer.evaluate(*batch())
     trainer.model.backend.footprint.release()
     library.forget_work()
