@@ -10,7 +10,7 @@ import pytest
 
 import rustingbrain as rb
 from rustingbrain.models.presets import PRESETS
-from rustingbrain.runs import running
+from rustingbrain.runs import execute
 
 from .worker import peak_resident_mib
 
@@ -44,8 +44,8 @@ def _compiled(tmp_path_factory):
 
 def measure(case, folder):
     name, changes, precision, settings = CASES[case]
-    plans, plan_memory = [], running.plan_memory
-    running.plan_memory = lambda *arguments: plans.append(plan_memory(*arguments)) or plans[-1]
+    plans, plan_memory = [], execute.plan_memory
+    execute.plan_memory = lambda *arguments: plans.append(plan_memory(*arguments)) or plans[-1]
     lm = rb.TransformerLm(replace(PRESETS[name].config, **changes), "cpu", precision)
     out = None if name == "large" else folder / f"run-{time.time_ns()}"  # which would write 12 GB
     settings = dict(optimizer="adamw", tokenizer="byte", val_fraction=0.1, progress=False) | settings

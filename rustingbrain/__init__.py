@@ -28,9 +28,9 @@ _HOMES = {
     "Network": "api.network",
     "split": "data.split",
     "load": "loading",
-    "train": "api.training",
-    "finetune": "api.finetuning",
-    "plan": "api.training",
+    "train": "api.jobs",
+    "finetune": "api.jobs",
+    "plan": "api.jobs",
     "check": "diagnostics.parity",
     "info": "diagnostics.machine",
     "bench": "diagnostics.suite",
@@ -51,11 +51,11 @@ if TYPE_CHECKING:
     from . import plots as plots
     from .api.estimators import NetworkClassifier as NetworkClassifier
     from .api.estimators import NetworkRegressor as NetworkRegressor
-    from .api.finetuning import finetune as finetune
+    from .api.jobs import finetune as finetune
+    from .api.jobs import plan as plan
+    from .api.jobs import train as train
     from .api.lm import TransformerLm as TransformerLm
     from .api.network import Network as Network
-    from .api.training import plan as plan
-    from .api.training import train as train
     from .backends import Backend as Backend
     from .backends import BackendUnavailableError as BackendUnavailableError
     from .backends import get_backend as get_backend

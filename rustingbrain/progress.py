@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 
 LOG_SECONDS, BAR_SECONDS = 10, 0.1
 
@@ -31,7 +31,8 @@ def progress_bar(shown: bool) -> Iterator[Callable[[float, str], None]]:
     def flush() -> None:
         for done, status in unshown:
             if live:
-                bar.update(task, completed=done, description=status, refresh=True)
+                with suppress(OSError):  # the terminal was closed, and the run has yet to save
+                    bar.update(task, completed=done, description=status, refresh=True)
             else:
                 say(f"{done:4.0%}  {status}")
         unshown.clear()
@@ -43,6 +44,12 @@ def progress_bar(shown: bool) -> Iterator[Callable[[float, str], None]]:
             due = now + (BAR_SECONDS if live else LOG_SECONDS)
             flush()
 
-    with bar if live else nullcontext():
+    if live:
+        bar.start()
+    try:
         yield show
         flush()
+    finally:
+        if live:
+            with suppress(OSError):
+                bar.stop()

@@ -254,7 +254,7 @@ def test_finetune_resumes_with_any_budget(corpus, tmp_path, monkeypatch):
     tune = partial(rb.finetune, base, corpus, batch_size=64, progress=False)
     steps = tune(epochs=2).history.steps
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("rustingbrain.api.finetuning.open_model", lambda *_, **__: ctrl_c())
+        patch.setattr("rustingbrain.api.jobs.open_model", lambda *_, **__: ctrl_c())
         tune(tmp_path / "run", epochs=2)
     assert tune(tmp_path / "run", resume=True).history.steps == steps
     assert tune(tmp_path / "run", resume=True, tokens=(steps + 1) * 64 * 16).history.steps == steps + 1

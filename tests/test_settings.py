@@ -7,7 +7,7 @@ import pytest
 import rustingbrain as rb
 from rustingbrain.models.presets import PRESETS
 from rustingbrain.models.transformer import Layers
-from rustingbrain.runs.schema import SCHEMA
+from rustingbrain.runs.settings import SCHEMA
 
 
 def test_presets_reach_a_billion_and_a_half_and_three_billion():

@@ -4,25 +4,25 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack, overload
 
-from ..checks import known_names, number, whole_number
+from ..checks import number, whole_number
 from ..data.text import Paths, StrPath
-from ..data.tokenizer import N_BYTES, Tokenizer
+from ..data.tokenizer import Tokenizer
 from ..data.tokenizer.messages import Messages
 from ..formats import adapter as adapter_format
+from ..formats import adapter_base
 from ..formats import lm as lm_format
 from ..formats.adapter import AdapterConfig
 from ..inference import completion
 from ..inference.completion import NEW_TOKENS, Completion, Options, Stream
 from ..models.transformer import Transformer
 from ..nn import Parameter
-from ..runs import schema
-from ..runs.pretrain import fit_corpus, read_corpus
-from ..runs.run import Settings, open_run
-from ..runs.step_loop import History
+from ..runs import pretrain
+from ..runs.config import LORA_RANK
+from ..runs.history import History
+from ..runs.run import open_run
+from ..runs.settings import collect
 from ..training import adapters
-from ..training.adapters import RANK
 from ..training.perplexity import measure_text
-from ..training.settings import RunSettings, TextSettings
 
 
 class TransformerLm(Transformer):
@@ -39,6 +39,10 @@ class TransformerLm(Transformer):
     frozen_by_adapter: frozenset[Parameter] = frozenset()
     """The parameters that were trainable until the adapter was added."""
     steps_fitted = 0
+    training_record: tuple[int, str] | None = None
+    """The tokens that our runs have trained it on, and the `norm_digest` that the last of them left."""
+    stored_digest: str | None = None
+    """Of a quantized model's weights as they were stored."""
     _tokenizer: Tokenizer | None = None
 
     def __repr__(self) -> str:
@@ -53,6 +57,19 @@ class TransformerLm(Transformer):
     def tokenizer(self, tokenizer: Tokenizer | None) -> None:
         self._tokenizer = tokenizer and tokenizer.limited_to(self.config.vocab_size)
 
+    @property
+    def tokens_trained(self) -> int | None:
+        """How many tokens these weights have been trained on: 0 if they are random, and None if it is not known."""
+        if self.training_record and self.training_record[1] == adapter_base.norm_digest(self):
+            return self.training_record[0]
+        with self.backend.active():
+            untrained = (self.backend.to_numpy(self.norm.weight.value) == 1).all()  # gains start at 1
+        return 0 if untrained else None
+
+    @tokens_trained.setter
+    def tokens_trained(self, n_tokens: int) -> None:
+        self.training_record = n_tokens, adapter_base.norm_digest(self)
+
     def need_tokenizer(self) -> Tokenizer:
         """The tokenizer, or a ValueError if there is none."""
         if self.tokenizer is None:
@@ -65,49 +82,31 @@ class TransformerLm(Transformer):
         steps: int | None = None,
         *,
         out: StrPath | None = None,
+        config: StrPath | None = None,
         resume: bool = False,
         overwrite: bool = False,
         progress: bool = True,
         **settings: Any,
     ) -> History:
-        """Train on text files or folders, for `steps` (2,000 by default), `tokens` or `minutes`.
+        """Train on text files or folders for `steps`, `tokens`, `minutes` or `epochs`: by default up to 2,000 steps.
 
-        `settings` are those of `rb.train` that do not make the model, such as batch_size, seq_len, optimizer and
-        val_fraction. A model without a tokenizer gets `tokenizer`: "bpe" (the default; "char" for a vocabulary under
-        256), "byte", "char", a path or a Tokenizer. With `out`, checkpoints, metrics and the trained model go there,
-        and `resume` takes up the latest checkpoint. Ctrl-C stops after the current step.
+        `settings`, and those in the TOML file `config`, are the ones of `rb.train` that do not make the model, such as
+        batch_size, seq_len, optimizer and schedule. Pretrained weights and adapters get the defaults of `finetune`.
+        A model without a tokenizer gets `tokenizer`: "bpe" (the default; "char" for a vocabulary under 256), "byte",
+        "char", a path or a Tokenizer. With `out`, checkpoints, metrics and the result go there, and `resume` takes up
+        the latest checkpoint. Ctrl-C stops after the current step.
         """
-        known_names("setting of fit", settings, schema.values(RunSettings(), TextSettings()))
-        if out is not None and self.adapter_config:
-            raise ValueError("A run with checkpoints of an adapter is rb.finetune(lm, text, out); or leave out `out`.")
-        given = schema.given(settings | {"steps": steps, "text": text})
+        self.refuse_if_quantized("trained")
+        given = collect("fit", settings | {"steps": steps}, config, text)
         tokenizer = given.get("tokenizer")
-        if isinstance(tokenizer, Tokenizer):  # a record holds only names and paths
+        if isinstance(tokenizer, Tokenizer):  # run.json holds only names and paths
             del given["tokenizer"]
         if self.tokenizer and tokenizer not in (None, self.tokenizer) and not resume:
             raise ValueError("The model already has a tokenizer, and its weights mean nothing with another.")
-        usual = "bpe" if self.config.vocab_size >= N_BYTES else "char"
-
-        def completed(given: Settings) -> Settings:
-            how = schema.pick(RunSettings, {"optimizer": None} | given)
-            groups = how.completed(self.config), schema.pick(TextSettings, given)
-            return given | schema.values(*groups) | {"first_step": self.steps_fitted}
-
-        with open_run(out, resume, overwrite) as run:
-            how = schema.pick(
-                RunSettings, run.settle(given | schema.values(self.config) | {"seed": self.seed}, completed)
-            )
-            tokenizer = self.tokenizer or tokenizer or run.given.get("tokenizer", usual)
-            if run.checkpoint:
-                from .loading import find_model, open_model
-
-                stored = open_model(find_model(run.checkpoint), "numpy", "float32", block=self.block)
-                tokenizer = stored.tokenizer
-            corpus = read_corpus(run, tokenizer, self.config.vocab_size, progress)
-            if run.checkpoint:
-                self.load_state_dict({name: parameter.value for name, parameter in stored.parameters().items()})
-                del stored
-            return fit_corpus(self, corpus, how.completed(self.config), run, progress)
+        given |= vars(self.config) | {"seed": self.seed}  # a resumed run must have had the same
+        with open_run("fit", given, out, resume, overwrite, progress) as run:
+            corpus = pretrain.read_text(run, self.config, self.tokenizer or tokenizer)
+            return pretrain.fit(self, corpus, run)
 
     def evaluate(
         self, text: Paths, *, seq_len: int | None = None, encoding: str = "utf-8", text_field: str | None = None
@@ -179,7 +178,7 @@ class TransformerLm(Transformer):
         gguf.write(Path(path), self, self.need_tokenizer(), type, context_length, overwrite)
 
     def add_adapter(
-        self, rank: int = RANK, alpha: float | None = None, targets: str | Iterable[str] | None = None
+        self, rank: int = LORA_RANK, alpha: float | None = None, targets: str | Iterable[str] | None = None
     ) -> None:
         """Freeze the model, and add an adapter that starts by changing nothing and is scaled by alpha / rank.
 
@@ -196,18 +195,21 @@ class TransformerLm(Transformer):
 
     def save_adapter(self, path: StrPath, *, base: StrPath | None = None, overwrite: bool = False) -> None:
         """Write the adapter alone, as a PEFT folder. `base` is where `rb.load` will find the model that it adapts."""
-        if base is None and self.source is None and self.adapter_config:
+        config = self._need_adapter()
+        if base is None and self.source is None:
             raise ValueError(
                 "The base weights were not loaded as they are now, so the adapter alone would not be enough. "
                 "Call save for the whole model, or say with base= where they are stored."
             )
-        if base is not None and Path(base).is_dir():
-            base = Path(base).absolute()
-        config = self._need_adapter()
-        write_tokenizer = self.tokenizer.save if self.tokenizer else None
-        adapter_format.save(
-            Path(path), self, config, self.source if base is None else str(base), overwrite, write_tokenizer
-        )
+        named = str(self.source if base is None else Path(base).absolute() if Path(base).is_dir() else base)
+        adapter_format.check_destination(Path(path), named, overwrite)
+        digest = adapter_base.digest(self)
+        if not adapter_format.claim_base(named, self, digest) and (base is None or Path(base).is_dir()):
+            raise ValueError(
+                f"{named} does not hold this model's base weights now, so the adapter alone would not be enough. "
+                "Call save for the whole model, or say with base= where they are stored."
+            )
+        adapter_format.save(Path(path), self, config, named, overwrite, self.tokenizer, digest)
 
     def merge_adapter(self) -> None:
         """Add the adapter to the weights that it adapts, and remove it. All that it froze trains again."""

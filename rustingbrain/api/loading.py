@@ -10,10 +10,11 @@ from ..backends import Backend
 from ..data.text import StrPath
 from ..data.tokenizer import Tokenizer
 from ..formats import adapter as adapter_format
-from ..formats import checkpoints, destination, folder, hub, network
+from ..formats import adapter_base, checkpoints, destination, folder, hub, lm, network
 from ..formats import folder as folder_format
 from ..models.transformer import Block, BlockType
 from ..training.epoch_loop import EpochHistory
+from .lm import TransformerLm
 from .network import Network
 
 
@@ -26,14 +27,17 @@ def open_model(
     seed: int = 0,
     block: BlockType = Block,
     threads: int | None = None,
+    base: StrPath | None = None,
 ) -> Any:
     """The TransformerLm or Network of a source. The arguments are those of `rb.load`."""
     options: dict[str, Any] = dict(backend=backend, precision=precision, seed=seed, threads=threads)
     if not (source.folder / folder.ADAPTER_CONFIG).is_file():
+        if base is not None:
+            raise ValueError(f"base is for an adapter's folder, and {source.name} holds a whole model.")
         return _model(source, block, quantize, options)
     source.fetch([folder.ADAPTER_WEIGHTS])
     if not (source.folder / folder.CONFIG).is_file():
-        return _load_adapted(source.folder, lambda *base: _model(find_model(*base), block, quantize, options))
+        return _load_adapted(source.folder, base, lambda found: _model(found, block, quantize, options))
     model = _model(source, block, quantize, options)
     model.load_adapter(source.folder)
     return model
@@ -70,9 +74,6 @@ def _model(source: hub.Source, block: BlockType, quantize: str | None, options: 
 
 
 def _language_model(source: hub.Source, fields: dict[str, Any], block: BlockType, options: dict[str, Any]) -> Any:
-    from ..formats import lm
-    from .lm import TransformerLm
-
     path = source.folder
     with folder.blaming_config(path):
         config, own_block = lm.read_config(fields)
@@ -84,27 +85,34 @@ def _language_model(source: hub.Source, fields: dict[str, Any], block: BlockType
         tokenizer = tokenizer.limited_to(config.vocab_size)  # any refusal comes before the download
     source.fetch(folder.weight_files(path))
     with folder.open_weights(path) as read:
-        model = TransformerLm(config, **options, block=block, weights=lm.fused(read, config, fields["model_type"]))
+        weights = lm.fused(read, config, fields["model_type"])
+        digests: dict[str, str] = {}
+        if options["quantize"]:  # an adapter recognises its base by the weights from before
+            weights = adapter_base.digesting(weights, digests)
+        model = TransformerLm(config, **options, block=block, weights=weights)
+    model.stored_digest = adapter_base.combined(digests) if digests else None
+    model.training_record = lm.read_training_record(fields)
     model.tokenizer, model.source = tokenizer, source.name
     return model
 
 
-def _load_adapted(folder: Path, load_base: Callable[[str, str | None], Any]) -> Any:
-    """The model that an adapter's folder names, with the adapter and with the folder's tokenizer if it has one."""
-    fields, config = adapter_format.read_fields(folder), folder / adapter_format.CONFIG
-    base, advice = fields.get("base_model_name_or_path"), "Open the base model, and call load_adapter on it."
-    if not base or not isinstance(base, str):
-        raise ValueError(f"{config} names no base model. {advice}")
-    if adapter_format.holds_adapter(Path(base)):
-        raise ValueError(f"{config} names {base} as its base model, which is an adapter itself. {advice}")
-    try:
-        lm = load_base(base, fields.get("revision"))
-    except OSError as error:
-        cure = f"If it has moved, correct base_model_name_or_path in {config}."
-        raise OSError(f"The adapter in {folder} needs its base model. {error} {cure}") from None
-    if isinstance(lm, Network):
-        raise ValueError(f"{config} names {base} as its base model, which is not a language model.")
-    lm.load_adapter(folder)
+def _load_adapted(folder: Path, base: StrPath | None, open_base: Callable[[hub.Source], Any]) -> Any:
+    """The adapter on `base` or on the model that it names, with the folder's tokenizer if it has one."""
+    errors = []
+    for source in [find_model(base)] if base else adapter_format.base_sources(folder):
+        try:
+            lm = open_base(source)
+            if isinstance(lm, Network):
+                raise ValueError(f"The base model of {folder} must be a language model, and {source.name} is not.")
+            lm.load_adapter(folder)
+            break
+        except (OSError, ValueError) as error:
+            errors.append(error.with_traceback(None))
+            lm = None
+    else:
+        raise errors[0]
+    if len(adapter_format.stored_digest(folder) or "") == adapter_base.HALF_DIGEST:  # version 0.1.0 marked no base
+        adapter_format.claim_base(source.name, lm, adapter_base.digest(lm))
     if (folder / folder_format.TOKENIZER).exists():
         tokenizer, ends = Tokenizer.load(folder), lm.tokenizer.end_ids if lm.tokenizer else ()
         tokenizer.end_ids = tuple(dict.fromkeys([*tokenizer.end_ids, *ends]))  # peft saves no generation config

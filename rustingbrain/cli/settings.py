@@ -8,7 +8,7 @@ from typing import Annotated, Any, get_args
 
 from typer import BadParameter, Option
 
-from ..runs.schema import SCHEMA
+from ..runs.settings import SCHEMA
 
 Command = Callable[..., None]
 
@@ -29,6 +29,7 @@ def _count(text: str) -> int:
 
 # What a shell cannot spell as Python does.
 TYPES: dict[str, Any] = {"val": list[Path], "moe_layers": list[int], "rope_scaling": float}
+SPELLINGS = {"lora": ["--lora/--full"], "merge": ["--merge"]}
 PARSERS: dict[str, dict[str, Any]] = {"tokens": {"parser": _count, "metavar": "COUNT"}}
 
 
@@ -38,7 +39,8 @@ def with_settings(names: Collection[str]) -> Callable[[Command], Command]:
     def flag(name: str) -> inspect.Parameter:
         kind, meaning = SCHEMA[name]
         kind = TYPES.get(name) or (str if kind is Any else (get_args(kind) or [kind])[0])
-        annotation = Annotated[kind | None, Option(help=meaning, **PARSERS.get(name, {}))]  # type: ignore[valid-type]
+        option = Option(*SPELLINGS.get(name, ()), help=meaning, **PARSERS.get(name, {}))
+        annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
         return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
     def decorate(command: Command) -> Command:

@@ -8,21 +8,25 @@ from typer import Argument, Exit, Option
 
 import rustingbrain as rb
 
-from ..runs.schema import SCHEMA
-from .options import Json
+from ..runs.settings import NAMES
+from ..runs.signals import caller_exits
+from .options import Config, Json, Overwrite, Resume
 from .output import print_json, print_text
 from .settings import given_flags, with_settings
 
-FIGURES = "steps", "tokens", "loss", "val_loss", "tokens_per_second", "seconds", "skipped_updates", "interrupted"
+FIGURES = (
+    *("steps", "tokens", "epochs", "loss", "val_loss", "kept_step"),
+    *("tokens_per_second", "seconds", "skipped_updates", "interrupted"),
+)
 
 
-@with_settings(SCHEMA)
+@with_settings(NAMES["train"])
 def train(
     text: Annotated[list[Path] | None, Argument(help="Text, JSONL or Parquet files, or folders of them.")] = None,
     out: Annotated[Path | None, Option(help="The folder for the model, its checkpoints and its metrics.")] = None,
-    config: Annotated[Path | None, Option(help="A TOML file of settings, named as the flags are.")] = None,
-    resume: Annotated[bool, Option("--resume", help="Go on with the run in --out, as it was set up.")] = False,
-    overwrite: Annotated[bool, Option("--overwrite", help="Save even if --out is not empty.")] = False,
+    config: Config = None,
+    resume: Resume = False,
+    overwrite: Overwrite = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the parameter counts and the memory plan.")] = False,
     demo: Annotated[bool, Option("--demo", help="Learn from Python's own source for a minute.")] = False,
     as_json: Json = False,
@@ -35,7 +39,8 @@ def train(
         return
     if out is None and not demo:
         raise ValueError("Give text files and --out, the folder to save the model in; or try --demo.")
-    result = rb.train(text or (), out, demo=demo, config=config, resume=resume, overwrite=overwrite, **settings)
+    with caller_exits():
+        result = rb.train(text or (), out, demo=demo, config=config, resume=resume, overwrite=overwrite, **settings)
     lm, history = result.model, result.history
     if result.rank:
         return

@@ -3,10 +3,9 @@
 PEFT has an A [rank, in] and a B [out, rank] for each projection, where we fuse Q, K and V, and gate and up.
 """
 
-import hashlib
 import json
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,16 +15,16 @@ import numpy as np
 
 from ..checks import number, whole_number
 from ..data.text import read_json
+from ..data.tokenizer import Tokenizer
 from ..models.transformer import Block, Transformer
 from ..nn import Dense
-from ..staging import staged
-from . import destination, huggingface, tensors
+from . import adapter_base, destination, hub, huggingface, lm, tensors
 from .folder import ADAPTER_CONFIG as CONFIG
 from .folder import ADAPTER_WEIGHTS as WEIGHTS
-from .folder import FILES
+from .folder import FILES, check_saveable, holds_our_model, replacing
 
 FORMAT_VERSION = 1
-VERSION_KEY, BASE_KEY = "rustingbrain_format_version", "rustingbrain_base"
+VERSION_KEY, NORM_KEY, BASE_KEY = "rustingbrain_format_version", "rustingbrain_base", "rustingbrain_base_weights"
 """In the weights' metadata, because PEFT warns of keys in its config that it does not know."""
 MAX_RANK = 4096
 
@@ -91,18 +90,12 @@ def short_name(module: str) -> str:
     return module.rpartition(".")[2]
 
 
-def base_digest(model: Transformer) -> str:
-    """Of the last norm's gains, which any training of the base moves, and no precision or quantization does."""
-    gains = model.backend.to_numpy(model.norm.weight.value).astype(np.float32)
-    return hashlib.sha256(gains.tobytes()).hexdigest()[:16]
-
-
 def holds_adapter(folder: Path) -> bool:
     return (folder / CONFIG).is_file()
 
 
 def check_destination(folder: Path, base: str | None, overwrite: bool) -> None:
-    destination.check_writable(folder)
+    check_saveable(folder)
     if base and Path(base).is_dir() and folder.is_dir() and folder.samefile(base):
         raise ValueError(f"{folder} holds the base model, which the adapter needs. Choose another folder.")
     if overwrite or not (names := destination.contents(folder)):
@@ -114,13 +107,67 @@ def check_destination(folder: Path, base: str | None, overwrite: bool) -> None:
     raise destination.occupied(folder, names)
 
 
+def claim_base(base: str, model: Transformer, digest: str) -> bool:
+    """Marks the folder `base` as an adapter's base, so that our own commands keep its model.
+
+    False if that model is no longer there. A Hub repository and another program's folder are left as they are.
+    """
+    folder = Path(base)
+    if not folder.is_absolute() or digest == adapter_base.marked_digest(folder):
+        return True
+    if adapter_base.kept_copies(folder, digest):
+        return True
+    if holds_adapter(folder) or not holds_our_model(folder):
+        return (folder / "config.json").is_file()
+    try:
+        with lm.stored_weights(folder, model) as read:
+            if adapter_base.source_digest(read, model) != digest:
+                return False
+    except (OSError, ValueError):
+        return False
+    with suppress(OSError):  # what cannot be marked cannot be replaced either
+        (folder / adapter_base.MARKER).write_text(digest, "ascii")
+    return True
+
+
+def stored_digest(folder: Path) -> str | None:
+    """The digest of an adapter's base: half of one if version 0.1.0 wrote it, and None if peft did."""
+    with _opened(folder) as stored:
+        stored.unread.clear()
+        return stored.metadata.get(BASE_KEY) or stored.metadata.get(NORM_KEY)
+
+
+def base_sources(folder: Path) -> list[hub.Source]:
+    """Where the base of the adapter in `folder` may be. There are several only if a digest can tell them apart."""
+    fields, config = read_fields(folder), folder / CONFIG
+    base, advice = fields.get("base_model_name_or_path"), "Say where it is with rb.load(adapter, base=...)."
+    if not base or not isinstance(base, str):
+        raise ValueError(f"{config} names no base model. {advice}")
+    digest = stored_digest(folder)
+    if digest and Path(base).is_absolute() and (found := adapter_base.candidates(Path(base), folder, digest)):
+        return [hub.find(path) for path in found]
+    if holds_adapter(Path(base)):
+        raise ValueError(f"{config} names {base} as its base model, which is an adapter itself. {advice}")
+    try:
+        source = hub.find(base, fields.get("revision"))
+        if not (source.folder / "config.json").is_file():
+            raise FileNotFoundError(f"{base} holds no model.")
+    except OSError as error:
+        raise OSError(
+            f"The adapter in {folder} needs its base model. {error} If it has moved, say where to: with "
+            f"rb.load(adapter, base=...), as MODEL of finetune --resume, or in base_model_name_or_path of {config}."
+        ) from None
+    return [source]
+
+
 def save(
     folder: Path,
     model: Transformer,
     config: AdapterConfig,
     base: str | None,
     overwrite: bool,
-    write_more: Callable[[Path], None] | None,
+    tokenizer: Tokenizer | None,
+    base_digest: str,
 ) -> None:
     check_destination(folder, base, overwrite)
     arrays = {}
@@ -141,16 +188,16 @@ def save(
         "bias": "none",
         "target_modules": _targets(model, config.modules),
     }
-    metadata = {VERSION_KEY: str(FORMAT_VERSION), BASE_KEY: base_digest(model)}
+    metadata = {VERSION_KEY: str(FORMAT_VERSION), NORM_KEY: adapter_base.norm_digest(model), BASE_KEY: base_digest}
     # A model's files go too: left beside an adapter, they would be opened in its place.
-    with staged(folder, list(dict.fromkeys([WEIGHTS, CONFIG, *FILES]))) as staging:
+    with replacing(folder, list(dict.fromkeys([WEIGHTS, CONFIG, *FILES]))) as staging:
         (staging / CONFIG).write_text(json.dumps(fields, indent=2) + "\n", "utf-8")
         try:
             tensors.write(staging / WEIGHTS, tensors.layout_of(arrays), arrays.values(), metadata)
         except OSError as error:
             raise OSError(f"Cannot save to {folder}: {error}") from None
-        if write_more:
-            write_more(staging)
+        if tokenizer:
+            tokenizer.save(staging)
 
 
 def _targets(model: Transformer, modules: Collection[str]) -> list[str]:
@@ -212,10 +259,11 @@ def _check_metadata(path: Path, metadata: dict[str, str], model: Transformer) ->
     version = metadata.get(VERSION_KEY, "0")
     if not version.isdecimal() or int(version) > FORMAT_VERSION:
         raise ValueError(f"{path}: format version {version} needs a newer rustingbrain.")
-    if BASE_KEY in metadata and metadata[BASE_KEY] != base_digest(model):
+    other_norm = NORM_KEY in metadata and metadata[NORM_KEY] != adapter_base.norm_digest(model)
+    if other_norm or (BASE_KEY in metadata and metadata[BASE_KEY] != adapter_base.digest(model)):
         raise ValueError(
-            f"{path} was trained on other base weights than this model has. Open the model that it was trained on, "
-            "and call load_adapter on that."
+            f"{path} was trained on other base weights than this model has. Say where the model that it was trained "
+            "on is: rb.load(adapter, base=...), or MODEL with finetune --resume."
         )
 
 

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from itertools import count
 from pathlib import Path
@@ -14,8 +14,8 @@ import numpy as np
 
 from ..data.text import read_json
 from ..staging import staged
-from . import destination, tensors
-from .checkpoints import UNFINISHED
+from . import adapter_base, destination, tensors
+from .checkpoints import UNFINISHED, is_checkpoint
 
 FORMAT_VERSION = 1
 SECTION = "rustingbrain"
@@ -35,19 +35,33 @@ FILES = (WEIGHTS, INDEX, ADAPTER_CONFIG, ADAPTER_WEIGHTS, *TOKENIZER_FILES, CONF
 """Those that a save replaces or removes, because an old one would be read as part of the new model."""
 
 
-def _holds_model(folder: Path) -> bool:
+def holds_our_model(folder: Path) -> bool:
     try:
         return SECTION in _read_json(folder)
     except (OSError, ValueError):
         return False
 
 
+def check_saveable(folder: Path) -> None:
+    destination.check_writable(folder)
+    if is_checkpoint(folder) and folder.exists():
+        raise FileExistsError(f"{folder} is a checkpoint, which its run may delete. Save to another folder.")
+
+
+@contextmanager
+def replacing(folder: Path, files: Sequence[str] = FILES) -> Iterator[Path]:
+    """`staged` for a model or an adapter. The model that is there now is kept if an adapter needs it."""
+    with staged(folder, files) as staging:
+        yield staging
+        adapter_base.preserve(folder)
+
+
 def check_destination(folder: Path, overwrite: bool, replace_model: bool = True) -> None:
     """Without `overwrite` a folder must be new or empty or, with `replace_model`, hold a model of ours."""
-    destination.check_writable(folder)
+    check_saveable(folder)
     if overwrite or not (names := destination.contents(folder)):
         return
-    if not _holds_model(folder):
+    if not holds_our_model(folder):
         raise destination.occupied(folder, names)
     if not replace_model:
         raise FileExistsError(
@@ -61,10 +75,14 @@ def still_free(folder: Path, overwrite: bool) -> Path:
         check_destination(folder, overwrite, replace_model=False)
         return folder
     except FileExistsError:
-        siblings = (Path(f"{folder.resolve()}-{n}") for n in count(2))
-        spare = next(path for path in siblings if not os.path.lexists(path))
-        warnings.warn(f"{folder} is no longer empty, so the model is saved to {spare}.", stacklevel=3)
-        return spare
+        return spare_folder(folder)
+
+
+def spare_folder(taken: Path) -> Path:
+    siblings = (Path(f"{taken.resolve()}-{n}") for n in count(2))
+    spare = next(path for path in siblings if not os.path.lexists(path))
+    warnings.warn(f"{taken} is no longer empty, so the model is saved to {spare}.", stacklevel=4)
+    return spare
 
 
 def write(
@@ -79,7 +97,7 @@ def write(
     """`layout` and `arrays` are as for `tensors.write`."""
     check_destination(folder, overwrite)
     fields = fields | {SECTION: {"format_version": FORMAT_VERSION} | section}
-    with staged(folder, FILES) as staging:
+    with replacing(folder) as staging:
         (staging / CONFIG).write_text(json.dumps(fields, indent=2, default=np.generic.item) + "\n", "utf-8")
         try:
             tensors.write(staging / WEIGHTS, layout, arrays)

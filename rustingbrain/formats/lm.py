@@ -1,5 +1,7 @@
 """A language model's folder, which is a Hugging Face folder."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ from ..models.config import LmConfig, RopeScaling
 from ..models.transformer import Block, Transformer
 from ..nn import lora
 from ..nn.module import WeightSource
+from . import folder as folder_format
 from . import huggingface, published
 from .folder import CONFIG, SECTION, TOKENIZER, write
 from .tensors import Stored
@@ -21,10 +24,8 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 DTYPES = {"float32": FLOAT32, "bfloat16": BFLOAT16}
 
 
-def save(
-    folder: Path, model: Transformer, tokenizer: Tokenizer | None, overwrite: bool, dtype: str = "float32"
-) -> None:
-    """One parameter at a time is copied from the model, with its adapter merged in."""
+def save(folder: Path, model: Transformer, tokenizer: Tokenizer | None, overwrite: bool, dtype: str = "float32", merge: bool = True) -> None:
+    """One parameter at a time is copied from the model. Its adapter is merged in or, without `merge`, left out."""
     model.refuse_if_quantized("saved")
     stored = DTYPES[one_of("dtype", dtype, DTYPES)]
     config, parameters = model.config, lora.base_parameters(model)
@@ -38,8 +39,10 @@ def save(
         for name, parameter in parameters.items()
         for piece, shape in pieces(name, parameter.shape, config, model_type).items()
     }
-    arrays = (weight.astype(stored, copy=False) for _, weight in lora.merged_weights(model))
-    section = {"config": asdict(config), "block": block}
+    adapters = lora.adapters(model) if merge else {}
+    weights = (lora.merged_weight(model, parameter, adapters.get(name)) for name, parameter in parameters.items())
+    arrays = (weight.astype(stored, copy=False) for weight in weights)
+    section = {"config": asdict(config), "block": block, "trained": getattr(model, "training_record", None)}
     write(folder, fields, section, layout, arrays, overwrite, tokenizer.save if tokenizer else None)
 
 
@@ -74,6 +77,13 @@ def read_config(fields: dict[str, Any]) -> tuple[LmConfig, str | None]:
     return theirs, None
 
 
+def read_training_record(fields: dict[str, Any]) -> tuple[int, str] | None:
+    match fields.get(SECTION, {}).get("trained"):
+        case [int(n_tokens), str(digest)]:
+            return n_tokens, digest
+    return None
+
+
 def read_tokenizer(folder: Path) -> Tokenizer | None:
     if (folder / TOKENIZER).exists():
         return Tokenizer.load(folder)
@@ -84,6 +94,18 @@ def read_tokenizer(folder: Path) -> Tokenizer | None:
                 "transformers writes one: AutoTokenizer.from_pretrained(model).save_pretrained(folder)."
             )
     return None
+
+
+@contextmanager
+def stored_weights(folder: Path, model: Transformer) -> Iterator[WeightSource]:
+    """The weights in a folder, for a model that is built already. All of them must be read."""
+    fields = folder_format.read_config(folder)
+    with folder_format.blaming_config(folder):
+        config, own_block = read_config(fields)
+    if bool(own_block) != (model.block is not Block):
+        raise ValueError(f"{folder} was built with {own_block or 'the standard block'}, and this model with another.")
+    with folder_format.open_weights(folder) as stored:
+        yield fused(stored, config, fields["model_type"])
 
 
 def fused(read: Stored, config: LmConfig, model_type: str) -> WeightSource:

@@ -79,7 +79,8 @@ def _thinned(points: list[tuple[int, Any]]) -> np.ndarray:
 
 
 def _labels(paths: list[Path]) -> list[str]:
-    settings = [read_record(path) for path in paths]
+    records = [read_record(path) for path in paths]
+    settings = [(record.given, record.settings) for record in records]
     differing = [name for name, value in settings[0][1].items() if any(s.get(name) != value for _, s in settings)]
     # What somebody chose explains more than what followed from it.
     differing.sort(key=lambda name: not any(name in given for given, _ in settings))

@@ -1,48 +1,106 @@
-"""A run on a corpus of text, which `train` and `lm.fit` share."""
+"""Runs on a corpus of text: `train`, which also makes the model, `lm.fit`, and the dry run."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ..data.batches import Batches, prefetched, sample_windows
+import numpy as np
+
+from ..backends import Backend, choose_backend, choose_dtype
 from ..data.corpus.prepare import Corpus
-from ..training.settings import RunSettings, TextSettings
+from ..data.tokenizer import N_BYTES, Tokenizer
+from ..models.config import LmConfig
+from ..models.transformer import Layers
+from ..training.memory_plan import MemoryPlan, plan_memory
+from .config import RunConfig, resolve
+from .execute import execute
+from .history import History
 from .run import Run
-from .running import run_training
-from .schema import pick
-from .step_loop import History, TrainingData
+from .settings import flattened
+from .training_data import corpus_data, read_corpus
 
 if TYPE_CHECKING:
     from ..api.lm import TransformerLm
 
-
-def read_corpus(run: Run, tokenizer: Any, vocab_size: int, progress: bool) -> Corpus:
-    text = pick(TextSettings, run.settings)
-    options: dict[str, Any] = dict(val=text.val or None, text_field=text.text_field, exclude=run.out)
-    shown = progress and run.world.rank == 0
-    return Corpus.read(
-        run.settings["text"], tokenizer, vocab_size, text.val_fraction, text.encoding, progress=shown, **options
-    )
+SAMPLE_TOKENS = 200
 
 
-@contextmanager
-def corpus_data(corpus: Corpus, batch_size: int, seq_len: int, seed: list[int]) -> Iterator[TrainingData]:
-    validation = partial(sample_windows, corpus.validation, seq_len) if len(corpus.validation) > 1 else None
-    description = (
-        f"{len(corpus.training):,} tokens of text to train on and {len(corpus.validation):,} held out; "
-        f"{batch_size} x {seq_len} tokens a step"
-    )
-    with prefetched(Batches(corpus.training, batch_size, seq_len, seed)) as batch:
-        yield TrainingData(batch, validation, corpus.fingerprint, corpus.bytes_per_token, description)
+def build_model(run: Run, model_class: "type[TransformerLm]") -> tuple["TransformerLm", Corpus]:
+    """The model that the run's config describes, with the vocabulary of the text's tokenizer, and that text."""
+    config, shape = run.config, run.config.model_config()
+    if not config.text:
+        raise ValueError("Give text files to train on; or --resume with the --out of a run; or try --demo.")
+    backend, reason = choose_backend(*run.world.placement(config.backend, config.threads))
+    # Reading the text may take a while, so a model that cannot fit with any vocabulary is refused first.
+    _plan(run, replace(shape, vocab_size=min(shape.vocab_size, N_BYTES)), backend)
+    corpus = read_text(run, shape)
+    if not run.checkpoint:
+        shape = _with_vocabulary(shape, corpus.tokenizer.vocab_size, run)
+    _plan(run, shape, backend)
+    unused_weights = (lambda name, size: np.zeros(size, np.float32)) if run.checkpoint else None
+    lm = model_class(shape, backend, config.precision, config.seed, weights=unused_weights)
+    lm.backend_reason = reason
+    return lm, corpus
 
 
-def fit_corpus(lm: "TransformerLm", corpus: Corpus, settings: RunSettings, run: Run, progress: bool) -> History:
-    """A second run of one model starts at a later `first_step`, and so draws other batches and dropout masks."""
-    assert settings.seq_len
-    first_step = run.settings.get("first_step", 0)
-    with corpus_data(corpus, settings.batch_size, settings.seq_len, [run.settings["seed"], first_step]) as data:
-        lm.tokenizer = corpus.tokenizer
-        history = run_training(lm, data, settings, run, partial(lm.save, overwrite=True), progress, first_step)
-    lm.steps_fitted = first_step + history.steps
+def read_text(run: Run, shape: LmConfig, tokenizer: Any = None) -> Corpus:
+    """With the checkpoint's tokenizer, or else with `tokenizer`, or else with the one that the config names."""
+    if run.checkpoint:
+        tokenizer = Tokenizer.load(run.checkpoint)
+    default = "char" if run.config.kind == "fit" and shape.vocab_size < N_BYTES else "bpe"
+    return read_corpus(run, tokenizer or run.config.tokenizer or default, shape.vocab_size)
+
+
+def fit(lm: "TransformerLm", corpus: Corpus, run: Run) -> History:
+    run.config = replace(run.config, architecture=vars(lm.config))
+    if not run.checkpoint:
+        run.config = replace(run.config, first_step=lm.steps_fitted)
+    with corpus_data(corpus, run.config, lm.config) as data:
+        history = execute(lm, data, run)
+    lm.steps_fitted = run.config.first_step + history.steps
     return history
+
+
+def sample(lm: "TransformerLm", corpus: Corpus, prompt: str | None) -> str:
+    """A prompt and its continuation. The default is the text's first characters, which the tokenizer surely knows."""
+    prompt = prompt or corpus.tokenizer.decode(corpus.training[:16]).rstrip("\ufffd")
+    prompt = prompt[: max(1, min(16, lm.config.max_seq_len // 4))]  # a character takes at most 4 tokens
+    return prompt + lm.generate(prompt, SAMPLE_TOKENS, temperature=0.7, top_k=40, seed=lm.seed)
+
+
+def dry_run(run: Run) -> dict[str, Any]:
+    """What `rb.plan` returns."""
+    shape, tokenizer = run.config.model_config(), run.config.tokenizer
+    if not run.checkpoint and tokenizer not in (None, "bpe"):
+        if tokenizer not in ("byte", "char") and not isinstance(tokenizer, Tokenizer):
+            tokenizer = Tokenizer.load(tokenizer)
+        shape = _with_vocabulary(shape, getattr(tokenizer, "vocab_size", N_BYTES), run)
+    backend = choose_backend(*run.world.placement(run.config.backend, run.config.threads))[0]
+    config, memory = _plan(run, shape, backend)
+    layers = Layers(shape)
+    return {
+        "parameters": layers.n_parameters,
+        "active_parameters": layers.n_active_parameters,
+        "embedding_parameters": sum(table.size for table in {layers.embedding.weight, layers.head.weight}),
+        "backend": backend.name,
+        "precision": choose_dtype(backend, config.precision).name,
+        "processes": run.world.size,
+        "tokens_per_step": config.batch_size * config.text_seq_len(shape),
+        "micro_batch_size": memory.micro_batch_size,
+        "recompute": memory.recompute,
+        "memory": memory.parts,
+        "peak_bytes": memory.peak,
+        "available_bytes": memory.available,
+        "settings": flattened(replace(config, architecture=vars(shape), tokenizer=config.tokenizer or "bpe")),
+    }
+
+
+def _plan(run: Run, shape: LmConfig, backend: Backend) -> tuple[RunConfig, MemoryPlan]:
+    """For a model that is not built yet. It raises MemoryError if the model does not fit."""
+    config = resolve(run.config if run.checkpoint else replace(run.config, tokens_before=0), shape)
+    step = config.step_settings((config.batch_size, config.text_seq_len(shape)))
+    return config, plan_memory(Layers(shape), backend, choose_dtype(backend, config.precision), step, run.world)
+
+
+def _with_vocabulary(shape: LmConfig, n_tokens: int, run: Run) -> LmConfig:
+    """The tokenizer's size. A smaller one that the user gave stays, and is refused with the model."""
+    return replace(shape, vocab_size=min(n_tokens, run.record.given.get("vocab_size", n_tokens)))

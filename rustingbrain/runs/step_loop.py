@@ -1,200 +1,241 @@
-"""Runs a Trainer over batches for a budget, with validation, reports and checkpoints."""
+"""The training loop of a language model: step, validate, log, save."""
 
 import math
 import sys
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-import numpy as np
-
-from ..data.batches import Batch
 from ..formats.metrics import Line
-from ..training.distributed import World
 from ..training.evaluation import expert_load
-from ..training.schedules import WarmupCosine, WarmupStableDecay
-from ..training.settings import RunSettings
 from ..training.trainer import Loss, Trainer
+from .config import RunConfig
+from .history import History
+from .signals import StopSignal
+from .training_data import TrainingData
 
-WARMUP_SHARE, MUON_WARMUP_SHARE, MAX_WARMUP = 0.15, 0.02, 1000
-DECAY_SHARE = 0.6
+if TYPE_CHECKING:
+    from .checkpoint import Checkpointer
+    from .logging import Logger
+
 N_VALIDATIONS = 10
-REPORT_SECONDS = 0.25
-"""A report reads from the device, which makes a GPU wait for the host."""
-MAX_SKIPPED = 10
-WHOLE_VALIDATION = 1 << 17
-"""The last validation covers at least this many held-out tokens, or a tenth of those trained on if that is more."""
-MAX_SAMPLED, MAX_VALIDATED = 1 << 20, 1 << 24
-LOAD_STEPS, LOAD_TOKENS = 100, 4096
+LOG_SECONDS = 0.25
+"""Logging reads from the device, which makes a GPU wait for the host."""
+MIN_FINAL_VALIDATION, MAX_FINAL_VALIDATION, MAX_SAMPLE = 1 << 17, 1 << 24, 1 << 20
+"""In tokens."""
+EXPERT_LOAD_STEPS, EXPERT_LOAD_TOKENS = 100, 4096
 """How often the experts' load is measured, and on how much text."""
+MAX_SKIPPED = 10
+MAX_STEPS_ABOVE_START = 100
+"""A loss spike that lasts longer is divergence."""
 
 
 class DivergedError(ArithmeticError):
-    """Gradients stopped being finite."""
+    """The gradients stopped being finite, or the model became clearly worse than it was before the run."""
 
 
-@dataclass(frozen=True)
-class TrainingData:
-    batch: Callable[[int], Batch]
-    """Of a step. It depends on nothing else, so a resumed run needs no position in the data."""
-    validation: Callable[[int], Batch] | None
-    """About so many held-out tokens, or all that there are."""
-    fingerprint: str
-    bytes_per_token: float
-    description: str
+class StepLoop:
+    """Trains from where `history` stands until the budget is spent or a signal arrives, and keeps `history` current."""
 
+    def __init__(
+        self,
+        trainer: Trainer,
+        data: TrainingData,
+        config: RunConfig,
+        history: History,
+        signal: StopSignal,
+        logger: "Logger",
+        checkpointer: "Checkpointer",
+    ) -> None:
+        self.trainer, self.data, self.config, self.history = trainer, data, config, history
+        self.signal, self.logger, self.checkpointer = signal, logger, checkpointer
+        self.tokens_per_step = math.prod(data.shape)
+        self.max_steps = config.max_steps(self.tokens_per_step)
+        self.steps = history.steps
+        """Steps taken. `history.steps` lags behind it until `read_losses`."""
+        self.pending: list[tuple[Loss, Line]] = []
+        """The steps since the last `log`: their losses, which are still on the device, and their metrics."""
+        self.sample_loss: float | None = None
+        """The present weights' loss on the held-out sample, if it has been measured."""
+        self._clock = _Clock(history)
+        self._spent_before = 0.0
+        self._logged_at = -math.inf
+        self._saved_at = history.seconds
+        history.spent = self._spent()
+        trainer.schedule = lambda _: history.rate_share
 
-@dataclass
-class History:
-    """How a run went, or is going. With the Trainer's state it is all that a resumed run needs."""
-
-    losses: list[float] = field(default_factory=list)
-    """Each step's training loss."""
-    val_losses: dict[int, float] = field(default_factory=dict)
-    """By the number of steps taken."""
-    tokens: int = 0
-    tokens_per_second: float = 0.0
-    """While stepping: without validation and saving, and without the first step, which may compile kernels."""
-    seconds: float = 0.0
-    spent: float = 0.0
-    """The share of the budget."""
-    skipped_updates: int = 0
-    interrupted: int = 0
-    """The number of the signal that stopped the run early, if one did."""
-    rate_share: float = 0.0
-    """What the schedule gave for the last step."""
-    sample_tokens: int = 0
-    """Validations on the way all take this many, so that they compare."""
+    def run(self) -> None:
+        while not self.ended:
+            self.step()
+            save = self._checkpoint_is_due()
+            validate = (save or self._validation_is_due()) and not self.history.interrupted
+            if not (self.ended or validate or self._log_is_due()):
+                continue  # the host runs ahead of the device
+            self.read_losses()
+            self.check_divergence()
+            if validate:
+                self.validate()
+            self.log(validate)
+            self.save(checkpoint=save or self.ended)
+            self._clock.resume()
 
     @property
-    def steps(self) -> int:
-        return len(self.losses)
+    def ended(self) -> bool:
+        return self.history.spent >= 1 or self.history.interrupted > 0
 
-    @property
-    def loss(self) -> float:
-        """The mean training loss of the last few steps."""
-        return float(np.mean(self.losses[-min(20, 1 + self.steps // 10) :]))
+    def step(self) -> None:
+        """One update. It reads nothing from the device."""
+        history, trainer = self.history, self.trainer
+        inputs, targets = self.data.batch(self.steps)
+        history.rate_share = self._lr_factor()
+        self.steps += 1
+        self.sample_loss = None
+        history.tokens += targets.size
+        history.epochs = self.steps / self.data.steps_per_epoch
+        line: Line = {"step": self.steps, "tokens": history.tokens, "learning_rate": trainer.learning_rate}
+        self.pending.append((trainer.step(inputs, targets), line))
 
-    @property
-    def val_loss(self) -> float | None:
-        return self.val_losses[max(self.val_losses)] if self.val_losses else None
+        # Every process must decide alike, so all go by the first one's clock and by anyone's signal.
+        everyone = trainer.world.gather_all((self._clock.seconds(), self.signal.received))
+        history.seconds = everyone[0][0]
+        self._spent_before = history.spent
+        history.spent = self._spent()
+        history.interrupted = max(signal for _, signal in everyone) if history.spent < 1 else 0
 
+    def read_losses(self) -> None:
+        """Waits for the device, and brings `history` up to date."""
+        for loss, line in self.pending:
+            self.history.losses.append(float(loss))
+            line |= self._in_both_units("", self.history.losses[-1])
+        self.history.skipped_updates = self.trainer.skipped_updates
+        self._line.update(seconds=self.history.seconds, gradient_norm=self.trainer.gradient_norm)
+        if speed := self._clock.pause():
+            self._line["tokens_per_second"] = speed
 
-def share_spent(settings: RunSettings, step: int, seconds: float) -> float:
-    return min(1.0, max(step / settings.most_steps, seconds / 60 / (settings.minutes or math.inf)))
+    def check_divergence(self) -> None:
+        history, trainer = self.history, self.trainer
+        finished = history.spent >= 1
+        advice = f"Try a learning rate below {trainer.optimizer.lr:g}."
+        skipped = trainer.skipped_in_a_row
+        if skipped >= MAX_SKIPPED or (skipped and finished and not math.isfinite(history.losses[-1])):
+            raise DivergedError(
+                f"Training diverged: since step {history.steps - skipped + 1} no gradient was finite. {advice}"
+            )
 
-
-def _rate_share(settings: RunSettings, step: int, history: History) -> float:
-    """Warm up, and decay to zero at the end, which under a time limit is forecast from the pace so far."""
-    steps = round(step / history.spent if history.spent else min(settings.most_steps, sys.maxsize))
-    warmup = settings.warmup
-    if warmup is None:
-        warmup = min(math.ceil(steps * (MUON_WARMUP_SHARE if settings.uses_muon else WARMUP_SHARE)), MAX_WARMUP)
-    wsd = settings.schedule == "wsd"
-    share = (WarmupStableDecay(steps, warmup, decay=DECAY_SHARE) if wsd else WarmupCosine(steps, warmup))(step)
-    return min(share, history.rate_share + 1 / max(warmup, 1))  # a run that was given more budget warms up again
-
-
-def _tenths(spent: float) -> int:
-    return N_VALIDATIONS + 1 if spent >= 1 else math.floor(spent * N_VALIDATIONS + 1e-9)
-
-
-def run(
-    trainer: Trainer,
-    data: TrainingData,
-    settings: RunSettings,
-    history: History,
-    world: World,
-    stop_signal: Callable[[], int],
-    report: Callable[[list[Line]], None],
-    save: Callable[[float | None], None] | None,
-) -> None:
-    """Goes on from `history`, and keeps it current. `save` is given the loss that ranks the checkpoint, if any."""
-    step = first = history.steps
-    history.spent = share_spent(settings, step, history.seconds)
-    trainer.schedule = lambda _: history.rate_share
-    unread: list[tuple[Loss, Line]] = []
-    # The clock starts after the first step.
-    start, reported, saved = math.inf, -math.inf, history.seconds
-    stepping, timed_tokens = 0.0, 0
-    resumed, resumed_tokens = 0.0, history.tokens
-
-    while history.spent < 1 and not history.interrupted:
-        inputs, targets = data.batch(step)
-        history.rate_share = _rate_share(settings, step, history)
-        step, history.tokens = step + 1, history.tokens + targets.size
-        line: Line = {"step": step, "tokens": history.tokens, "learning_rate": trainer.learning_rate}
-        unread.append((trainer.step(inputs, targets), line))
-
-        # Every process must decide alike, so all go by the first one's clock and anyone's signal.
-        clocks, signals = zip(
-            *world.gather_all((max(history.seconds, time.perf_counter() - start), stop_signal())), strict=True
-        )
-        history.seconds, history.interrupted = clocks[0], max(signals)
-        before, history.spent = history.spent, share_spent(settings, step, history.seconds)
-        if history.spent >= 1:
-            history.interrupted = 0
-        ending = history.spent >= 1 or history.interrupted > 0
-        every = settings.save_every
-        due = save is not None and (
-            step % every == 0 if every else history.seconds - saved >= 60 * settings.save_minutes
-        )
-        validate = (due or _tenths(history.spent) > _tenths(before)) and not history.interrupted
-        if not (ending or validate or step % LOAD_STEPS == 0 or history.seconds >= reported + REPORT_SECONDS):
-            continue
-
-        for loss, its_line in unread:
-            history.losses.append(float(loss))
-            its_line |= _in_both_units("", history.losses[-1], data)
-        _check_finite(trainer, history)
-        line |= {"seconds": history.seconds, "gradient_norm": trainer.gradient_norm}
-        now = time.perf_counter()
-        if step == first + 1:
-            start = now - history.seconds
+        first = history.losses[0]
+        limit = first + max(0.5, 0.1 * first)
+        if finished:
+            suspect = history.steps == 1 or history.loss > limit
         else:
-            line["tokens_per_second"] = (history.tokens - resumed_tokens) / (now - resumed)
-            stepping, timed_tokens = stepping + now - resumed, timed_tokens + history.tokens - resumed_tokens
-            history.tokens_per_second = timed_tokens / stepping
+            recent = history.losses[-MAX_STEPS_ABOVE_START:]
+            suspect = self.steps % MAX_STEPS_ABOVE_START == 0 and min(recent) > limit
+        # The later batches may only be harder than the first, so that one is measured again.
+        if suspect and not (loss := trainer.evaluate(*self.data.batch(0))) <= limit:
+            raise DivergedError(
+                f"Training diverged: the loss went from {first:.3g} to {loss:.3g} by step {history.steps:,}. {advice}"
+            )
 
-        if validate and data.validation:
-            history.val_losses[step] = trainer.evaluate(*data.validation(_tokens_to_validate(history, targets.size)))
-            line |= _in_both_units("val_", history.val_losses[step], data)
-        if (validate or step % LOAD_STEPS == 0) and world.rank == 0 and trainer.model.config.n_experts:  # type: ignore[attr-defined]
-            sample = data.validation(LOAD_TOKENS) if data.validation else data.batch(0)
-            line["expert_load"] = expert_load(trainer.model, *sample, LOAD_TOKENS)
-        report([its_line for _, its_line in unread])
-        if save and (due or ending):
-            rank = history.val_losses.get(step)
-            if history.spent >= 1 and data.validation:  # on the same sample as the others, in case the run is extended
-                rank = trainer.evaluate(*data.validation(_sample_tokens(history, targets.size)))
-            save(rank)
-            saved = history.seconds
-        unread.clear()
-        reported, resumed, resumed_tokens = history.seconds, time.perf_counter(), history.tokens
+    def validate(self) -> None:
+        """On a fixed sample, and at the end also on more. All validations together take about 3% of a run."""
+        history, held_out = self.history, self.data.validation
+        if held_out is None:
+            return
+        if not history.sample_tokens:
+            history.sample_tokens = min(max(history.tokens // 10, self.tokens_per_step), MAX_SAMPLE)
+        loss = self.sample_loss = self.trainer.evaluate(*held_out(history.sample_tokens))
+        if history.spent >= 1:
+            n_tokens = min(max(MIN_FINAL_VALIDATION, history.tokens // 10), MAX_FINAL_VALIDATION)
+            loss = self.trainer.evaluate(*held_out(n_tokens))
+        history.val_losses[self.steps] = loss
+        self._line.update(self._in_both_units("val_", loss))
+
+    def log(self, validated: bool) -> None:
+        model, data = self.trainer.model, self.data
+        has_experts = model.config.n_experts  # type: ignore[attr-defined]
+        if has_experts and self.trainer.world.rank == 0 and (validated or self.steps % EXPERT_LOAD_STEPS == 0):
+            sample = data.validation(EXPERT_LOAD_TOKENS) if data.validation else data.batch(0)
+            self._line["expert_load"] = expert_load(model, *sample, EXPERT_LOAD_TOKENS)
+        self.logger.write(self.history, [line for _, line in self.pending])
+        self.pending.clear()
+        self._logged_at = self.history.seconds
+
+    def save(self, checkpoint: bool) -> None:
+        """A whole checkpoint, or else the weights alone if they are the best so far."""
+        if checkpoint:
+            self.checkpointer.save(self.trainer, self.sample_loss)
+            self._saved_at = self.history.seconds
+        elif self.sample_loss is not None:
+            self.checkpointer.keep_if_best(self.sample_loss)
+
+    @property
+    def _line(self) -> Line:
+        """The latest step's metrics."""
+        return self.pending[-1][1]
+
+    def _in_both_units(self, prefix: str, loss: float) -> Line:
+        return {f"{prefix}loss": loss, f"{prefix}bits_per_byte": loss / math.log(2) / self.data.bytes_per_token}
+
+    def _spent(self) -> float:
+        by_time = self.history.seconds / 60 / (self.config.minutes or math.inf)
+        return min(1.0, max(self.steps / self.max_steps, by_time))
+
+    def _lr_factor(self) -> float:
+        history = self.history
+        # Under a time limit, the number of steps is forecast from the pace so far.
+        steps = round(self.steps / history.spent if history.spent else min(self.max_steps, sys.maxsize))
+        schedule = self.config.make_schedule(max(steps, 1))
+        factor = float(schedule(self.steps))
+        if not self.config.has_named_schedule:
+            return factor
+        # A finished run that is given more budget warms up again, and does not jump back to a high rate.
+        return min(factor, history.rate_share + 1 / max(schedule.warmup, 1))  # type: ignore[attr-defined]
+
+    def _checkpoint_is_due(self) -> bool:
+        if self.checkpointer.run.out is None:
+            return False
+        if self.config.save_every:
+            return self.steps % self.config.save_every == 0
+        return self.history.seconds - self._saved_at >= 60 * self.config.save_minutes
+
+    def _validation_is_due(self) -> bool:
+        """After each tenth of the budget. A small corpus can be overfitted within the first, so that has more."""
+        spent = self.history.spent
+        tenths, tenths_before = (math.floor(x * N_VALIDATIONS + 1e-9) for x in (spent, self._spent_before))
+        if spent >= 1 or tenths > tenths_before:
+            return True
+        # After 2, 4, 8, ... epochs.
+        epochs, epochs_before = (int(step / self.data.steps_per_epoch) for step in (self.steps, self.steps - 1))
+        return tenths == 0 and epochs >= 2 and epochs.bit_length() > epochs_before.bit_length()
+
+    def _log_is_due(self) -> bool:
+        return self.steps % EXPERT_LOAD_STEPS == 0 or self.history.seconds >= self._logged_at + LOG_SECONDS
 
 
-def _in_both_units(prefix: str, loss: float, data: TrainingData) -> Line:
-    return {f"{prefix}loss": loss, f"{prefix}bits_per_byte": loss / math.log(2) / data.bytes_per_token}
+class _Clock:
+    """The run's time and speed. It starts after this process's first step, which may compile kernels."""
 
+    def __init__(self, history: History) -> None:
+        self._history = history
+        self._start: float | None = None
+        self._resumed_at, self._resumed_tokens = 0.0, 0
+        self._stepping_seconds, self._stepping_tokens = 0.0, 0
 
-def _tokens_to_validate(history: History, batch_tokens: int) -> int:
-    """A token costs a third as much to validate as to train, so validations take about 3% of a run."""
-    if history.spent >= 1:
-        return min(max(WHOLE_VALIDATION, history.tokens // 10), MAX_VALIDATED)
-    return _sample_tokens(history, batch_tokens)
+    def seconds(self) -> float:
+        """Since the run began, in this process and those before it."""
+        if self._start is None:
+            return self._history.seconds
+        return max(self._history.seconds, time.perf_counter() - self._start)
 
+    def pause(self) -> float | None:
+        """Ends a stretch of steps, and gives its tokens a second."""
+        now = time.perf_counter()
+        if self._start is None:
+            self._start = now - self._history.seconds
+            return None
+        seconds, tokens = now - self._resumed_at, self._history.tokens - self._resumed_tokens
+        self._stepping_seconds += seconds
+        self._stepping_tokens += tokens
+        self._history.tokens_per_second = self._stepping_tokens / self._stepping_seconds
+        return tokens / seconds
 
-def _sample_tokens(history: History, batch_tokens: int) -> int:
-    history.sample_tokens = history.sample_tokens or min(max(history.tokens // 10, batch_tokens), MAX_SAMPLED)
-    return history.sample_tokens
-
-
-def _check_finite(trainer: Trainer, history: History) -> None:
-    history.skipped_updates = trainer.skipped_updates
-    if (skipped := trainer.skipped_in_a_row) >= MAX_SKIPPED or (
-        skipped and history.spent >= 1 and not math.isfinite(history.losses[-1])
-    ):
-        raise DivergedError(
-            f"Training diverged: since step {history.steps - skipped + 1} no gradient was finite. "
-            f"Try a learning rate below {trainer.optimizer.lr:g}."
-        )
+    def resume(self) -> None:
+        self._resumed_at, self._resumed_tokens = time.perf_counter(), self._history.tokens

@@ -5,7 +5,6 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,73 +17,57 @@ from ..data.records import Record
 from ..data.records import records as records_in
 from ..data.tokenizer import Tokenizer
 from ..models.config import LmConfig
-from ..training.settings import RunSettings, TextSettings
-from .pretrain import corpus_data, read_corpus
+from .config import RunConfig
 from .run import Run
-from .schema import pick
-from .step_loop import TrainingData
+from .training_data import TrainingData, corpus_data, read_corpus
 
-TEXT_SEQ_LEN = 512
-"""What seq_len is by default for plain text, where the model allows it."""
 BYTES_SAMPLE = 256
 """The examples on whose answers the bytes in a token are counted."""
-
-
-@dataclass(frozen=True)
-class TuningData:
-    tokenizer: Tokenizer
-    data: TrainingData
-    shape: tuple[int, int]
-    """Of a step."""
-    steps: Callable[[int], int]
-    """In so many epochs."""
-    counts: dict[str, int] = field(default_factory=dict)
+COUNTED_EPOCHS, COUNTED_EXAMPLES = 4, 20_000
+"""An epoch's steps are counted by packing it. Past both of these limits, later epochs are taken to be as long."""
 
 
 @contextmanager
 def tuning_data(
-    run: Run, records: Sequence[Any] | None, tokenizer: Tokenizer, config: LmConfig, progress: bool
-) -> Iterator[TuningData]:
-    """From `records`, or else from the files in the run's settings."""
-    text, how = pick(TextSettings, run.settings), pick(RunSettings, run.settings)
+    run: Run, records: Sequence[Any] | None, tokenizer: Tokenizer, model: LmConfig
+) -> Iterator[TrainingData]:
+    """From `records`, or else from the files in the run's config."""
+    config = run.config
     if records is not None:
-        yield _from_examples(run, ((f"data[{i}]", record) for i, record in enumerate(records)), tokenizer, config)
+        yield _from_examples(config, ((f"data[{i}]", record) for i, record in enumerate(records)), tokenizer, model)
         return
     with warnings.catch_warnings(record=True) as left_out:  # text is listed again, which warns for itself
-        files = find_files(run.settings["data"], text.encoding, [*filter(None, [run.out]), *map(Path, text.val or ())])
-    if examples := examples_in(files, text.encoding, text.text_field):
+        files = find_files(config.text, config.encoding, [*filter(None, [run.out]), *map(Path, config.val or ())])
+    if examples := examples_in(files, config.encoding, config.text_field):
         for warning in left_out:
             warnings.warn(warning.message, stacklevel=1)
-        yield _from_examples(run, examples, tokenizer, config)
+        yield _from_examples(config, examples, tokenizer, model)
         return
-
-    corpus = read_corpus(
-        replace(run, settings=run.settings | {"text": run.settings["data"]}), tokenizer, config.vocab_size, progress
-    )
-    n_tokens = len(corpus.training)
-    seq_len = how.seq_len or max(1, min(TEXT_SEQ_LEN, config.max_seq_len, n_tokens - 1))
-    with corpus_data(corpus, how.batch_size, seq_len, [run.settings["seed"], 0]) as data:
-        per_epoch = n_tokens / (how.batch_size * seq_len)
-        yield TuningData(tokenizer, data, (how.batch_size, seq_len), lambda epochs: math.ceil(epochs * per_epoch))
+    with corpus_data(read_corpus(run, tokenizer, model.vocab_size), config, model) as data:
+        yield data
 
 
-def _from_examples(run: Run, records: Iterator[Record], tokenizer: Tokenizer, config: LmConfig) -> TuningData:
-    text, how = pick(TextSettings, run.settings), pick(RunSettings, run.settings)
-    reader = ExampleReader(tokenizer, config.checked_seq_len(how.seq_len))
+def _from_examples(config: RunConfig, records: Iterator[Record], tokenizer: Tokenizer, model: LmConfig) -> TrainingData:
+    reader = ExampleReader(tokenizer, model.checked_seq_len(config.seq_len))
     read = [reader.read(records)]
-    read[0].check("data", reader.seq_len, config.max_seq_len)
-    if text.val:
-        files = find_files(text.val, text.encoding)
-        read.append(reader.read(record for file in files for record in records_in(file, text.encoding)))
-        read[1].check("validation data", reader.seq_len, config.max_seq_len)
+    read[0].check("data", reader.seq_len, model.max_seq_len)
+    if config.val:
+        files = find_files(config.val, config.encoding)
+        read.append(reader.read(record for file in files for record in records_in(file, config.encoding)))
+        read[1].check("validation data", reader.seq_len, model.max_seq_len)
         training, validation = read[0].kept, read[1].kept
     else:
-        training, validation = split_examples(read[0].kept, text.val_fraction, read[0].origins)
+        training, validation = split_examples(read[0].kept, config.val_fraction, read[0].origins)
 
     packed = partial(
-        PackedBatches, batch_size=how.batch_size, max_seq_len=config.max_seq_len, window=config.sliding_window
+        PackedBatches, batch_size=config.batch_size, max_seq_len=model.max_seq_len, window=model.sliding_window
     )
-    batches = packed(training, seed=run.settings["seed"], n_shares=run.settings["n_shares"])
+    batches = packed(training, seed=config.seed, n_shares=config.n_shares)
+
+    def steps_in(epochs: int) -> int:
+        counted = min(epochs, max(COUNTED_EPOCHS, COUNTED_EXAMPLES // len(training)))
+        return math.ceil(batches.steps(counted) * epochs / counted)
+
     n_tokens, n_targets = sum(len(x.inputs) for x in training), sum(len(_answers(x)) for x in training)
     description = (
         f"{len(training):,} examples to train on and {len(validation):,} held out; {n_targets:,} of their "
@@ -103,8 +86,18 @@ def _from_examples(run: Run, records: Iterator[Record], tokenizer: Tokenizer, co
         "truncated": sum(len(examples.cut) for examples in read),
         "dropped": sum(len(examples.dropped) for examples in read),
     }
-    data = TrainingData(batches, sample, fingerprint.hexdigest(), bytes_per_token, description)
-    return TuningData(reader.tokenizer, data, (batches.n_rows, batches.seq_len), batches.steps, counts)
+    return TrainingData(
+        tokenizer=reader.tokenizer,
+        batch=batches,
+        validation=sample,
+        shape=(batches.n_rows, batches.seq_len),
+        steps_per_epoch=batches.steps(1),
+        steps_in=steps_in,
+        fingerprint=fingerprint.hexdigest(),
+        bytes_per_token=bytes_per_token,
+        description=description,
+        counts=counts,
+    )
 
 
 def _answers(example: Example) -> Any:

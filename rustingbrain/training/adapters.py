@@ -14,8 +14,6 @@ from ..nn.lora import Adapter, merged_weight
 if TYPE_CHECKING:
     from ..api.lm import TransformerLm
 
-RANK = 16
-
 Matrices = dict[Dense, tuple[np.ndarray, np.ndarray]]
 """The A and B of each adapted layer."""
 

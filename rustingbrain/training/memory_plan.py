@@ -11,7 +11,7 @@ from ..models.transformer import Layers
 from ..nn import Model, Parameter
 from .distributed import World
 from .evaluation import BATCH_ROWS
-from .settings import RunSettings
+from .optimizers import Optimizer
 from .updater import optimizer_bytes
 
 HEADROOM = 0.95
@@ -20,6 +20,18 @@ HEADROOM = 0.95
 
 def size(n_bytes: float) -> str:
     return f"{n_bytes / 2**30:,.1f} GiB" if n_bytes >= 10 * 2**30 else f"{n_bytes / 2**20:,.0f} MiB"
+
+
+@dataclass(frozen=True)
+class StepSettings:
+    """What decides a step's memory, besides the model. None leaves a choice to the plan."""
+
+    batch_size: int
+    seq_len: int
+    optimizer: Optimizer
+    moments: str = "float32"
+    micro_batch_size: int | None = None
+    recompute: int | None = None
 
 
 @dataclass(frozen=True)
@@ -48,7 +60,7 @@ class MemoryPlan:
 
 
 def plan_memory(
-    model: Layers, backend: Backend, dtype: DType, settings: RunSettings, world: World, most: int | None = None
+    model: Layers, backend: Backend, dtype: DType, settings: StepSettings, world: World, most: int | None = None
 ) -> MemoryPlan:
     """The fastest plan that fits, with micro-batches of at `most` so many sequences, or a MemoryError.
 
@@ -75,7 +87,7 @@ def plan_memory(
     )
 
 
-def _choices(count: "_Count", backend: Backend, settings: RunSettings, most: int | None) -> Iterator[tuple[int, int]]:
+def _choices(count: "_Count", backend: Backend, settings: StepSettings, most: int | None) -> Iterator[tuple[int, int]]:
     """The fastest first. Small micro-batches cost less than recomputation until the device runs short of work."""
     share, n_layers, efficient = count.share, count.config.n_layers, backend.micro_batch_tokens // count.seq_len
     limit = min(share, max(1, efficient), most or share)
@@ -91,14 +103,13 @@ def _choices(count: "_Count", backend: Backend, settings: RunSettings, most: int
 class _Count:
     """Allocators reuse a block only for an array of about its size, so temporaries of different shapes add up."""
 
-    def __init__(self, model: Layers, backend: Backend, dtype: DType, settings: RunSettings, world: World) -> None:
-        assert settings.seq_len
+    def __init__(self, model: Layers, backend: Backend, dtype: DType, settings: StepSettings, world: World) -> None:
         self.config, self.backend, self.dtype, self.seq_len = model.config, backend, dtype, settings.seq_len
         self.share = math.ceil(settings.batch_size / world.size)
         parameters, wide, self.head = model.parameters().values(), accumulation_dtype(dtype), model.head.weight
         self.stored = {p: wide if p.trainable or not isinstance(model, Model) else p.value.dtype for p in parameters}
         self.matrices = [p for p in parameters if p.is_matrix and p not in (model.embedding.weight, self.head)]
-        trainable, optimizer = [p for p in parameters if p.trainable], settings.make_optimizer()
+        trainable, optimizer = [p for p in parameters if p.trainable], settings.optimizer
         copies = sum(backend.footprint.rounded(p.shape, dtype) for p in parameters if self.stored[p] == wide)
         self.fixed = {
             "weights": sum(p.size * self.stored[p].itemsize for p in parameters) + copies,

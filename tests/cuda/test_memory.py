@@ -7,9 +7,9 @@ import pytest
 
 import rustingbrain as rb
 from rustingbrain.models.presets import PRESETS
+from rustingbrain.runs.config import RunConfig
 from rustingbrain.training.distributed import World
 from rustingbrain.training.memory_plan import plan_memory
-from rustingbrain.training.settings import RunSettings
 from tests.toys import DENSE, batch
 
 from .choosers import Nth
@@ -27,11 +27,11 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_the_plan_is_within_a_tenth_of_the_peak(simulate, case, record_property):
     (config, precision, settings), backend = CASES[case], simulate(sparse=True)
-    backend.tuner, settings = Nth(0), RunSettings(**settings).completed(config)
+    backend.tuner, settings = Nth(0), RunConfig(**settings).step_settings((settings["batch_size"], config.max_seq_len))
     lm = rb.TransformerLm(config, backend, precision, weights=lambda _, shape: np.zeros(shape, np.float32))
     plan = plan_memory(lm, backend, lm.dtype, settings, World())
     chosen = dict(micro_batch_size=plan.micro_batch_size, recompute=plan.recompute, moments=settings.moments)
-    trainer, ids = rb.Trainer(lm, settings.make_optimizer(), **chosen), np.zeros((64, settings.seq_len), int)
+    trainer, ids = rb.Trainer(lm, settings.optimizer, **chosen), np.zeros((64, settings.seq_len), int)
     for _ in range(2):
         trainer.step(ids[: settings.batch_size], ids[: settings.batch_size])
     trainer.evaluate(*[ids[: 4096 // settings.seq_len]] * 2)
