@@ -186,14 +186,15 @@ def test_an_adapter_never_meets_the_wrong_base_unnoticed(saved):
     rb.Trainer(lm).step(*batch(0))
     lm.save(folder)
     with pytest.raises(ValueError, match="trained on other base weights"):
-        rb.load(saved, "numpy")
+        rb.load(saved, "numpy", base=folder)
     with pytest.raises(ValueError, match="Call save for the whole model"):
         with_lively_adapter(lm).save_adapter(saved)
     lm.save_adapter(saved, base=folder)
     np.testing.assert_array_equal(rb.load(saved, "numpy").logits(IDS), lm.logits(IDS))
-    folder.rename(saved.parent / "moved")
-    with pytest.raises(OSError, match=r"needs its base model.*base_model_name_or_path"):
+    moved = folder.rename(saved.parent / "moved")
+    with pytest.raises(OSError, match=r"needs its base model.*base="):
         rb.load(saved, "numpy")
+    np.testing.assert_array_equal(rb.load(saved, "numpy", base=moved).logits(IDS), lm.logits(IDS))
     edit_config(saved, base_model_name_or_path=str(saved))
     with pytest.raises(ValueError, match="an adapter itself"):
         rb.load(saved, "numpy")

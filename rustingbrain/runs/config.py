@@ -136,9 +136,9 @@ class RunConfig:
         for name, value in {"encoding": self.encoding, "text_field": self.text_field or ""}.items():
             if not isinstance(value, str):
                 raise ValueError(f"{name} must be a name, not {value!r}.")
-        for name, value in {"lora": self.lora, "merge": self.merge}.items():
-            if value not in (True, False):
-                raise ValueError(f"{name} must be true or false, not {value!r}.")
+        for name, flag in {"lora": self.lora, "merge": self.merge}.items():
+            if flag not in (True, False):
+                raise ValueError(f"{name} must be true or false, not {flag!r}.")
         self.make_optimizer()
         self.make_schedule(steps=1)
 
@@ -151,7 +151,8 @@ class RunConfig:
             own.setdefault("batch_size", presets.preset(own.get("preset", cls.preset)).batch_size)
         if kind == "finetune":
             own.setdefault("lora", True)
-        return cls(**own | {"kind": kind})
+        own["kind"] = kind
+        return cls(**own)
 
     def model_config(self) -> LmConfig:
         """The preset's shape with `architecture` applied. Until there is a tokenizer, vocab_size is a bound."""
@@ -168,7 +169,7 @@ class RunConfig:
             given["rope_scaling"] = RopeScaling(scaling)
         elif isinstance(scaling, dict):
             known_names("field of rope_scaling", scaling, [field.name for field in fields(RopeScaling)])
-            given["rope_scaling"] = RopeScaling(**{"factor": 0.0} | scaling)
+            given["rope_scaling"] = RopeScaling(**dict[str, Any](factor=0.0) | scaling)
         return LmConfig(**shape | given)
 
     def text_seq_len(self, model: LmConfig, n_tokens: int | None = None) -> int:
@@ -233,7 +234,8 @@ class RunConfig:
         """What the memory plan needs to know, for batches of this shape."""
         from ..training.memory_plan import StepSettings
 
-        return StepSettings(*shape, self.make_optimizer(), self.moments, self.micro_batch_size, self.recompute)
+        choices = self.micro_batch_size, self.recompute
+        return StepSettings(*shape, self.make_optimizer(), self.moments, *choices, self.precision == "float8")
 
 
 def resolve(config: RunConfig, model: LmConfig, data: "TrainingData | None" = None) -> RunConfig:

@@ -42,7 +42,7 @@ def open_start(run: Run, load: Callable[..., "TransformerLm"]) -> "TransformerLm
         raise ValueError(f"{run.out} holds the model to start from. Choose another --out.")
     backend, threads = run.world.placement(config.backend, config.threads)
     precision = config.precision
-    if not config.lora:  # a run and its resumption open different folders, and must not differ in precision
+    if precision == "auto" and not config.lora:  # a run and its resumption open different folders, and must agree
         precision = choose_dtype(choose_backend(backend, threads)[0], precision).name
     options: dict[str, Any] = dict(backend=backend, precision=precision, seed=config.seed, threads=threads)
     if not checkpoint:

@@ -82,7 +82,7 @@ def dry_run(run: Run) -> dict[str, Any]:
         "active_parameters": layers.n_active_parameters,
         "embedding_parameters": sum(table.size for table in {layers.embedding.weight, layers.head.weight}),
         "backend": backend.name,
-        "precision": choose_dtype(backend, config.precision).name,
+        "precision": choose_dtype(backend, "auto").name if config.precision == "auto" else config.precision,
         "processes": run.world.size,
         "tokens_per_step": config.batch_size * config.text_seq_len(shape),
         "micro_batch_size": memory.micro_batch_size,

@@ -9,6 +9,7 @@ from ..backends.footprint import Shape
 from ..backends.operands import DType, accumulation_dtype
 from ..models.transformer import Layers
 from ..nn import Model, Parameter
+from ..nn.float8 import takes_float8
 from .distributed import World
 from .evaluation import BATCH_ROWS
 from .optimizers import Optimizer
@@ -32,6 +33,7 @@ class StepSettings:
     moments: str = "float32"
     micro_batch_size: int | None = None
     recompute: int | None = None
+    float8: bool = False
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,8 @@ class _Count:
         self.matrices = [p for p in parameters if p.is_matrix and p not in (model.embedding.weight, self.head)]
         trainable, optimizer = [p for p in parameters if p.trainable], settings.optimizer
         copies = sum(backend.footprint.rounded(p.shape, dtype) for p in parameters if self.stored[p] == wide)
+        if settings.float8 or getattr(model, "float8", False):  # 8-bit codes, and their transpose
+            copies += sum(2 * p.size for p in parameters if takes_float8(p))
         self.fixed = {
             "weights": sum(p.size * self.stored[p].itemsize for p in parameters) + copies,
             "gradients": sum(p.size for p in trainable) * wide.itemsize,
