@@ -24,7 +24,14 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 DTYPES = {"float32": FLOAT32, "bfloat16": BFLOAT16}
 
 
-def save(folder: Path, model: Transformer, tokenizer: Tokenizer | None, overwrite: bool, dtype: str = "float32", merge: bool = True) -> None:
+def save(
+    folder: Path,
+    model: Transformer,
+    tokenizer: Tokenizer | None,
+    overwrite: bool,
+    dtype: str = "float32",
+    merge: bool = True,
+) -> None:
     """One parameter at a time is copied from the model. Its adapter is merged in or, without `merge`, left out."""
     model.refuse_if_quantized("saved")
     stored = DTYPES[one_of("dtype", dtype, DTYPES)]
