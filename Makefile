@@ -38,7 +38,8 @@ bench: .venv-peers/.ready
 
 # With REPORT_PYTHON=python3 it uses that Python's own packages, and installs nothing.
 gpu-report: $(if $(REPORT_PYTHON),,.venv-peers/.ready)
-	$(or $(REPORT_PYTHON),.venv-peers/bin/python) -m bench.gpu_report --only '$(ONLY)' $(if $(REHEARSE),--rehearse --minutes 30)
+	$(or $(REPORT_PYTHON),.venv-peers/bin/python) -m bench.gpu_report --only '$(ONLY)' $(if $(REHEARSE),--rehearse) \
+		$(if $(SHAKESPEARE),--text='$(SHAKESPEARE)')
 
 .venv/bin/pip .venv-peers/bin/pip:
 	$(PYTHON) -m venv $(@:/bin/pip=)

@@ -18,12 +18,22 @@ def swiglu(gate_up):
     return F.silu(gate) * up
 
 
+class HeadNorm(nn.RMSNorm):
+    """The fused kernel wants its gain in the input's type."""
+
+    def forward(self, x):
+        return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps).to(x.dtype)
+
+
 class Attention(nn.Module):
     def __init__(self, config):
         super().__init__()
         self.heads = config.heads
         self.qkv = nn.Linear(config.d_model, self.heads.width, bias=config.qkv_bias)
         self.out = nn.Linear(self.heads.q_width, config.d_model, bias=False)
+        self.q_norm, self.k_norm = (
+            HeadNorm(self.heads.head_dim, config.norm_eps) if config.qk_norm else nn.Identity() for _ in range(2)
+        )
 
     def forward(self, x, table):
         heads, qkv = self.heads, self.qkv(x)
@@ -35,6 +45,7 @@ class Attention(nn.Module):
 
         parts = qkv.split([heads.q_width, heads.kv_width, heads.kv_width], dim=-1)
         q, k, v = (part.unflatten(-1, (-1, heads.head_dim)).transpose(1, 2) for part in parts)
+        q, k = self.q_norm(q), self.k_norm(k)
         y = F.scaled_dot_product_attention(rotated(q), rotated(k), v, is_causal=True, enable_gqa=heads.group > 1)
         return self.out(y.transpose(1, 2).flatten(2))
 
@@ -122,7 +133,7 @@ class Lm(nn.Module):
             x, loss = layer(x, self.table[: inputs.shape[1]])
             router_loss = router_loss + loss
         loss = F.cross_entropy(F.linear(self.norm(x), self.embedding.weight).flatten(0, 1).float(), targets.flatten())
-        return loss + router_loss, loss.detach()
+        return loss + router_loss, loss
 
 
 class Trainer:
@@ -141,9 +152,9 @@ class Trainer:
             {"params": [p for p in self.parameters if p.ndim > 1], "weight_decay": 0.1},
             {"params": [p for p in self.parameters if p.ndim == 1], "weight_decay": 0.0},
         ]
-        self.optimizer = torch.optim.AdamW(
-            groups, lr, (0.9, 0.95), fused=True, capturable=mode == "captured" and device == "cuda"
-        )
+        captured = mode == "captured" and device == "cuda"
+        lr = torch.tensor(lr, device=device) if captured else lr  # so that a schedule reaches into the graph
+        self.optimizer = torch.optim.AdamW(groups, lr, (0.9, 0.95), fused=True, capturable=captured)
         self.autocast = torch.autocast(device, torch.bfloat16, precision == "bfloat16", cache_enabled=mode == "eager")
         self.forward = self.model
         if mode != "eager":
@@ -189,7 +200,7 @@ class Trainer:
                 torch.compiler.cudagraph_mark_step_begin()
             with self.autocast:
                 objective, loss = self.forward(x, y)
-            total = total + loss * (len(x) / len(inputs))
+            total = total + loss.detach() * (len(x) / len(inputs))
             (objective if len(x) == len(inputs) else objective * (len(x) / len(inputs))).backward()
         nn.utils.clip_grad_norm_(self.parameters, 1.0, foreach=True)
         self.optimizer.step()
@@ -198,8 +209,7 @@ class Trainer:
 
 
 def release_memory(device):
-    """Forget the last model, so that the next has the device and the peak counter to itself."""
-    torch.compiler.reset()
+    """So that the next model has the device and the peak counter to itself."""
     if device == "cuda":
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()

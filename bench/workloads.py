@@ -37,7 +37,9 @@ def drawn(seed):
 
 _MOE = replace(BASE, n_layers=12, n_experts=16, experts_per_token=2, expert_d_ff=704)
 _QWEN = LmConfig(151936, 896, 24, 14, 2, 4864, max_seq_len=1024, qkv_bias=True)
+_QWEN3 = LmConfig(151936, 1024, 28, 16, 8, 3072, max_seq_len=2048, head_dim=128, qk_norm=True)
 
+SMALL_BATCH_TOKENS = 4096
 GPU_ROWS = {
     **{
         f"base-{b}x{t}": Workload(BASE, b, t)
@@ -45,6 +47,7 @@ GPU_ROWS = {
     },
     "moe-16x1024": Workload(_MOE, 16, 1024),
     "qwen2.5-0.5b": Workload(_QWEN, 512, 1024, micro_batch_size=16),
+    "qwen3-0.6b": Workload(_QWEN3, 8, 2048),
 }
 
 

@@ -163,7 +163,10 @@ def test_a_full_disk_loses_no_checkpoint(corpus, tmp_path, at_step, monkeypatch)
 
     monkeypatch.setattr(tensors, "write", write_half)
     at_step(7, lambda: full.append(True))
-    with pytest.warns(UserWarning, match="(No checkpoint at|The weights of) step .* No space"), pytest.raises(OSError, match="No space"):
+    with (
+        pytest.warns(UserWarning, match="(No checkpoint at|The weights of) step .* No space"),
+        pytest.raises(OSError, match="No space"),
+    ):
         train(corpus, out, **SMALL, steps=20, save_every=5, keep=1)
     assert {path.name for path in (out / checkpoints.FOLDER).iterdir()} == {"step-0000005", "best"}
     full.clear()

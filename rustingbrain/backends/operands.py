@@ -4,17 +4,17 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, TypeAlias
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 from ..checks import number, whole_number
 
-Array: TypeAlias = Any
+type Array = Any
 """A NumPy or CuPy array, whichever the backend keeps."""
 
-DType: TypeAlias = np.dtype[Any]
+type DType = np.dtype[Any]
 
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype(np.float32)

@@ -5,9 +5,7 @@ replacement is called with the arguments that `Backend` documents, and no others
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
-
-Kernel = TypeVar("Kernel", bound=Callable[..., Any])
+from typing import Any
 
 
 def runs(owner: Any, *functions: Callable[..., Any]) -> bool:
@@ -22,7 +20,7 @@ def runs(owner: Any, *functions: Callable[..., Any]) -> bool:
     return True
 
 
-def can_overwrite(kernel: Kernel) -> Kernel:
+def can_overwrite[Kernel: Callable[..., Any]](kernel: Kernel) -> Kernel:
     """Declares that a backward kernel takes `overwrite=True`, and then writes its weight gradients instead of adding.
 
     It must write every element, since the arrays hold what the last step left.

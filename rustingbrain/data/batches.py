@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ..backends.operands import IGNORED
 
-Batch: TypeAlias = tuple[Any, np.ndarray]
+type Batch = tuple[Any, np.ndarray]
 """Inputs, as an array or Packed, and targets."""
 
 _BLOCK = 1024

@@ -12,15 +12,15 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TextIO, TypeAlias
+from typing import Any, TextIO
 
 if sys.version_info >= (3, 14):
     from compression import zstd
 else:
     from backports import zstd
 
-StrPath: TypeAlias = str | os.PathLike[str]
-Paths: TypeAlias = StrPath | Iterable[StrPath]
+type StrPath = str | os.PathLike[str]
+type Paths = StrPath | Iterable[StrPath]
 
 PART = 1 << 20
 """Characters read at a time."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -12,8 +12,6 @@ from ..backends.operands import BFLOAT16, Array, Weight, accumulation_dtype
 from ..checks import whole_number
 from .read_only import read_only
 from .tape import Pass
-
-Found = TypeVar("Found")
 
 WeightSource = Callable[[str, tuple[int, ...]], np.ndarray]
 """Gives the stored parameter of that name and shape, in place of a random start.
@@ -62,7 +60,7 @@ class Parameter:
         return values
 
 
-def _walk(name: str, value: object, kind: type[Found]) -> Iterator[tuple[str, Found]]:
+def _walk[Found](name: str, value: object, kind: type[Found]) -> Iterator[tuple[str, Found]]:
     if isinstance(value, kind):
         yield name, value
     elif isinstance(value, Module | dict | list | tuple):
@@ -84,7 +82,7 @@ class Module:
         """By dotted name. A shared parameter appears once, under its first name."""
         return self.find(Parameter)
 
-    def find(self, kind: type[Found]) -> dict[str, Found]:
+    def find[Found](self, kind: type[Found]) -> dict[str, Found]:
         """The same for its layers of one kind."""
         names: dict[Found, str] = {}
         for name, found in _walk("", self, kind):

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -178,7 +178,7 @@ class Category:
             out[values == UNKNOWN] = self.shares
 
 
-Column: TypeAlias = Number | Category
+type Column = Number | Category
 _KINDS: dict[str, type[Column]] = {kind.kind: kind for kind in (Number, Date, Category)}
 
 

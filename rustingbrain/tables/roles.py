@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -26,7 +26,7 @@ _NUMBERING_WORDS = {"no", "nr", "number", "#"}
 _ORDERED_WORDS = {"year", "month", "week", "day", "hour", "minute", "second", "time", "t", "x", "age", "step", "period"}
 _OTHERWISE = "; or name the column in --categorical or --drop"
 
-Reading: TypeAlias = Numbers | Dates | Groups
+type Reading = Numbers | Dates | Groups
 
 
 @dataclass(frozen=True)

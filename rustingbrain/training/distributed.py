@@ -7,14 +7,12 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 from ..backends import Backend
 from ..backends.collectives import Collectives
 from ..backends.placement import place
 from ..extras import install_line
-
-T = TypeVar("T")
 
 GRACE_SECONDS = 10.0
 """How long a process that has failed may take to say why and to exit."""
@@ -82,15 +80,15 @@ class World:
             )
         return _everyone()
 
-    def broadcast(self, value: T) -> T:
+    def broadcast[T](self, value: T) -> T:
         """Rank 0's value."""
         return value if self.size == 1 else self._all.bcast(value)
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Every process's value on rank 0, and none on the others."""
         return [value] if self.size == 1 else self._all.gather(value) or []
 
-    def gather_all(self, value: T) -> list[T]:
+    def gather_all[T](self, value: T) -> list[T]:
         """Every process's value, by rank, on all of them."""
         return [value] if self.size == 1 else self._all.allgather(value)
 

@@ -15,7 +15,7 @@ from tests.toys import DENSE, MOE, batch
 
 
 @pytest.mark.parametrize(
-    "config", [DENSE, MOE, replace(MOE, expert_d_ff=21, qkv_bias=True)], ids=["dense", "moe", "odd"]
+    "config", [DENSE, MOE, replace(MOE, expert_d_ff=21, qkv_bias=True, qk_norm=True)], ids=["dense", "moe", "odd"]
 )
 def test_the_peer_trains_as_we_do(config):
     """Router losses, clipping, AdamW and accumulation included."""
@@ -27,15 +27,19 @@ def test_the_peer_trains_as_we_do(config):
         assert float(ours.step(inputs, targets)) == pytest.approx(float(theirs.step(inputs, targets)), abs=1e-4)
 
 
-def test_gpu_report_rehearsal(tmp_path):
-    rows, out = ["base-1x512", "moe-16x1024", "qwen2.5-0.5b"], tmp_path / "report.json"
-    options = ["--rehearse", "--minutes", "30", "--out", out, "--only", ",".join(["tests", *rows, "decode"])]
+def test_gpu_report_rehearsal(tmp_path, story):
+    modes, out, text = (
+        {"base-1x512": 5, "moe-16x1024": 5, "qwen2.5-0.5b": 5},
+        tmp_path / "report.json",
+        tmp_path / "a.txt",
+    )
+    text.write_text(story)
+    options = ["--rehearse", "--out", out, "--text", text, "--only", ",".join(["tests", *modes, "race", "decode"])]
     done = subprocess.run([sys.executable, "-m", "bench.gpu_report", *options], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "not a GPU result" in done.stdout
     report = json.loads(out.read_text())
-    assert list(report["rows"]) == rows
     assert [mode["tokens_per_second"] > 0 for mode in report["generation"]["decode"].values()] == [True] * 4
-    assert all(
-        len(row) == 5 and all(mode["tokens_per_second"] > 0 for mode in row.values()) for row in report["rows"].values()
-    )
+    assert {name: len(row) for name, row in report["rows"].items()} == modes
+    assert all(mode["tokens_per_second"] > 0 for row in report["rows"].values() for mode in row.values())
+    assert [result["steps"] for result in report["race"].values()] == [10, 20]

@@ -62,6 +62,8 @@ class Tuner:
         # Not the backend itself: that would be a cycle, and delay the return of its memory.
         self._device, self._versions, self._spent = backend.device, backend.versions, 0.0
         self._announced: set[str] = set()
+        self.milliseconds: dict[str, dict[str, float]] = {}
+        """Each candidate's time, in the contests that this tuner has held."""
 
     @cached_property
     def path(self) -> Path:
@@ -123,6 +125,7 @@ class Tuner:
             raise next(iter(failures.values()), KernelError(f"no config for {key} suits this card"))
         for name, reason in failures.items():
             warnings.warn(f"Not using [{name}] for {key}: {reason}.", stacklevel=2)
+        self.milliseconds[key] = {name: 1000 * each for name, each in seconds.items()}
         self.choices[key] = min(seconds, key=seconds.__getitem__)
         if not cut_short:  # or else the next run finishes the contest
             store_entry(self.path, key, self.choices[key])
@@ -147,4 +150,4 @@ class Tuner:
         graph, best = self._device.capture(repeat), math.inf
         for _ in range(REPEATS):
             best = min(best, self._device.seconds(graph.launch))
-        return best
+        return best / REPEATS

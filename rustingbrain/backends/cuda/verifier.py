@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,7 +31,6 @@ GROSS_EXCESS = 20
 WEIGHT_GRADIENTS = ("dweight", "da", "db")
 """The parameters that `overwrite` speaks of."""
 
-Table = TypeVar("Table", bound=type)
 Kernel = Callable[..., Any]
 
 
@@ -52,7 +51,7 @@ class WrongCardError(RuntimeError):
     """Neither a tuned kernel nor its twin gives the right result."""
 
 
-def guard_kernels(backend_class: Table) -> Table:
+def guard_kernels[Table: type](backend_class: Table) -> Table:
     """Puts a guard before each function that the class takes from another file. Each needs a portable twin."""
     for name, function in list(vars(backend_class).items()):
         if inspect.isfunction(function) and function.__module__ != backend_class.__module__:

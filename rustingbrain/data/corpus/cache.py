@@ -14,7 +14,6 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
 
 from filelock import FileLock, Timeout
 
@@ -24,15 +23,13 @@ FOLDER_VARIABLE, LIMIT_VARIABLE = "RUSTINGBRAIN_TOKEN_CACHE", "RUSTINGBRAIN_TOKE
 DISK_FRACTION, MAX_IDLE_DAYS = 0.1, 30
 _ENTRY = re.compile(r"(files|tokenizer|tokens)-[0-9a-f]{32}")
 
-T = TypeVar("T")
-
 
 def cache_folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "rustingbrain", "tokens")
     return Path(os.path.expanduser(os.environ.get(FOLDER_VARIABLE) or default)).absolute()
 
 
-def cached(
+def cached[T](
     kind: str, key: str, read: Callable[[Path], T], write: Callable[[Path], object], on_wait: Callable[[], None]
 ) -> T:
     """What `read` makes of an entry's folder. If there is none, or `read` raises ValueError, `write` fills a new one.

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import tokenizers
@@ -28,8 +27,6 @@ LARGE = 1 << 23
 """From this many bytes on there is a progress bar, and files whose sizes and times are unchanged are not read again."""
 SETTLED_SECONDS = 3
 """A file that changed more recently could change again within one tick of its file system's clock."""
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -160,7 +157,7 @@ class _Text:
         key = self._key, token_files.tokenizer_digest(tokenizer)
         return self._cached("tokens", key, read, lambda to: token_files.write(to, self._parts("tokenising"), tokenizer))
 
-    def _cached(self, kind: str, key: object, read: Callable[[Path], T], write: Callable[[Path], object]) -> T:
+    def _cached[T](self, kind: str, key: object, read: Callable[[Path], T], write: Callable[[Path], object]) -> T:
         def write_if_unchanged(folder: Path) -> None:
             write(folder)
             for before, after in zip(self._stamps, sources.stamps(self._files), strict=True):

@@ -4,9 +4,9 @@ import ast
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any, TypeAlias
+from typing import Any
 
-Messages: TypeAlias = Sequence[Mapping[str, Any]]
+type Messages = Sequence[Mapping[str, Any]]
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 _OTHER_ROLES = {
