@@ -113,7 +113,9 @@ def test_what_llama_cpp_would_compute_differently_is_refused(tmp_path):
     lowering.normalizer = normalizers.Lowercase()
     sparse["model"]["merges"].pop()
     diverged = model()
-    diverged.layers[1].ffn.down.weight.value[0, 0] = np.nan
+    weights = diverged.state_dict()
+    weights["layers.1.ffn.down.weight"][0, 0] = np.nan
+    diverged.load_state_dict(weights)
     cases = [(model(OPTIONS[name][0]), named) for name, named in REFUSED.items()] + [
         (model(replace(OPTIONS["llama 3 rope"][0], qk_norm=True)), "rope_scaling"),
         (model(tokenizer=rb.Tokenizer.char(["abc"])), "char tokenizer"),

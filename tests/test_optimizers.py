@@ -12,7 +12,7 @@ from rustingbrain.backends.cpu import muon
 from rustingbrain.backends.host import TinyBackend
 from rustingbrain.backends.operands import BFLOAT16, FLOAT32, Flat, Stack, Status
 from rustingbrain.backends.portable import update
-from rustingbrain.training import layout
+from rustingbrain.training import flat_buffers
 from rustingbrain.training.updater import optimizer_bytes
 from tests.toys import DENSE, MOE, batch, blobs, with_lively_weights
 
@@ -193,7 +193,7 @@ def test_a_state_moves_between_backends_and_types():
 @pytest.mark.parametrize("backend", ["cpu", "numpy"])
 def test_nothing_the_size_of_the_model_is_made_for_a_while(monkeypatch, backend):
     monkeypatch.setattr(update, "PIECE", 1 << 12)
-    monkeypatch.setattr(layout, "STACK_ELEMENTS", 1 << 12)
+    monkeypatch.setattr(flat_buffers, "STACK_ELEMENTS", 1 << 12)
     lm = rb.TransformerLm(replace(DENSE, n_layers=24), backend, "bfloat16")
     trainer = rb.Trainer(lm, rb.Muon(), moments="bfloat16")
     trainer.step(*batch(0, size=1, seq_len=1))

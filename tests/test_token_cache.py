@@ -19,7 +19,7 @@ from rustingbrain.data.corpus.prepare import Corpus
 STOPS_HALFWAY = """
 import sys
 from rustingbrain.data.corpus.prepare import Corpus
-from rustingbrain.data import token_files
+from rustingbrain.data.corpus import token_files
 token_files._Stream.finish = lambda stream: (print(flush=True), sys.stdin.read())
 Corpus.read(sys.argv[1], "byte", 256, 0.1)
 """

@@ -73,15 +73,14 @@ class LmConfig:
             raise ValueError(
                 f"d_model ({self.d_model}) must be a multiple of n_heads ({self.n_heads}), unless head_dim is set."
             )
-        heads = self.heads
-        if heads.n_heads % heads.n_kv_heads:
-            *some, last = [n for n in range(1, min(heads.n_heads, 256) + 1) if heads.n_heads % n == 0]
+        if self.n_kv_heads and self.n_heads % self.n_kv_heads:
+            *some, last = [n for n in range(1, min(self.n_heads, 256) + 1) if self.n_heads % n == 0]
             choices = f"{', '.join(map(str, some))} or {last}" if some else last
             raise ValueError(
                 f"n_heads ({self.n_heads}) must be a multiple of n_kv_heads ({self.n_kv_heads}); {choices} would work."
             )
-        if heads.head_dim % 2:
-            raise ValueError(f"head_dim ({heads.head_dim}) must be even, because RoPE rotates pairs of columns.")
+        if (head_dim := self.head_dim or self.d_model // self.n_heads) % 2:
+            raise ValueError(f"head_dim ({head_dim}) must be even, because RoPE rotates pairs of columns.")
         if not self.n_experts and (self.expert_d_ff or self.moe_layers):
             raise ValueError("expert_d_ff and moe_layers need n_experts, which is 0.")
         if self.n_experts and self.experts_per_token > self.n_experts:

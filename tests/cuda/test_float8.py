@@ -59,7 +59,8 @@ def test_an_older_card_refuses_it(simulate):
 
 
 @pytest.mark.parametrize("overwrite", [False, True])
-def test_a_steps_large_gemms_take_the_fastest_proposal(simulate, overwrite):
+def test_a_steps_large_gemms_take_the_fastest_proposal(simulate, overwrite, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     backend, rng = simulate(), np.random.default_rng(0)
     x, weight, dy = (rng.integers(-2, 3, shape).astype(FLOAT32) for shape in ((264, 272), (280, 272), (264, 280)))
     on_card = [backend.asarray(array, BFLOAT16) for array in (x, weight, dy)]

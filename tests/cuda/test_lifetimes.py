@@ -100,7 +100,7 @@ def test_the_simulation_objects_to_the_other_order(simulate, monkeypatch):
     monkeypatch.setattr(device.Device, "retain", lambda *objects: None)
     monkeypatch.setattr(sys, "unraisablehook", lambda unraisable: None)
     backend = simulate("cupy")
-    summing_step(backend)
+    _graph = summing_step(backend).step._graph  # it outlives its step and the communicator
     with pytest.raises(Fault, match="waits for ever"):
         backend.zeros((1,))
 

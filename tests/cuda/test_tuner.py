@@ -40,7 +40,7 @@ def contest(backend, rows=1024, **kinds):
 def test_the_fastest_wins_and_is_remembered_for_this_card_and_size(simulate, capsys):
     kinds = dict(slow=(2, 3), fast=(2, 1), middling=(2, 2))
     assert contest(simulate(), **kinds) == ("fast", set(kinds))
-    assert capsys.readouterr() == ("", "Tuning for this card, once: doubling, up to 1024 rows\n")
+    assert capsys.readouterr() == ("", "Tuning for this card, once: doubling\n")
     assert contest(simulate(), rows=1000, **kinds) == ("fast", set())
     assert capsys.readouterr() == ("", "")
     assert contest(simulate(), rows=4096, **kinds) == ("fast", set(kinds))

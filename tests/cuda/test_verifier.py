@@ -34,7 +34,7 @@ FAULTS = {
     "rms_norm": ("norm._rms_norm", "/ WIDTH + eps", "/ WIDTH + 0.2"),
     "swiglu_backward": ("elementwise._swiglu_backward", "dgate_up + at + WIDTH, ", "dgate_up + at + WIDTH, 0.9 * "),
     "embedding_backward": ("dense._embedding_backward", "token * WIDTH", "token // 2 * WIDTH"),
-    "attention": ("flash.forward", "rows + head * DIM", "rows"),
+    "attention": ("flash.forward", "keys + HEADS.kv_width", "keys"),
     "adamw": ("update._adamw", "(gradient - mean)", "gradient"),
 }
 """By the kernel that must be named: a Triton function, a piece of its source, and what takes the place of that."""
