@@ -12,7 +12,8 @@ from safetensors.numpy import load_file, save_file
 import rustingbrain as rb
 from rustingbrain.models.network import TINY_PARAMETERS
 from rustingbrain.tables import fit as table_fit
-from rustingbrain.tables.roles import CATEGORY_INPUTS
+from rustingbrain.tables.holdout import split_rows
+from rustingbrain.tables.roles import CATEGORY_INPUTS, Target
 from tests import test_cli
 
 
@@ -140,7 +141,7 @@ def test_what_fit_settled_holds_at_predict(tmp_path, cells, options, cell, meant
 
 
 def test_held_out_rows_reach_neither_the_scaler_nor_the_weights():
-    rows = table_fit._split(table_fit.Target(FLATS["rent"].to_numpy()), 0.2, seed=0)
+    rows = split_rows(Target(FLATS["rent"].to_numpy()), np.arange(len(FLATS)), 0.2, seed=0)
     changed = FLATS.copy()
     changed.loc[rows.test, ["area", "city", "rent"]] = [1e6, "Bern", -1.5]
     first, second = quick(FLATS, "rent"), quick(changed, "rent")

@@ -1,6 +1,6 @@
 """How each kind of column becomes a network's inputs. All that they learn, they learn from the training rows."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import KW_ONLY, asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -15,14 +15,44 @@ from .table import DATE_ORDERS, NO_VALUE, Table, listed
 FAR_RANGES = 3
 """A value this many times the training range outside it gets a warning."""
 MAX_DEVIATIONS = 1e6
+WILD_GAP, WILD_SHARE, MIN_ROWS_FOR_WILD = 5, 0.01, 20
+"""A value is wild, as 999999 is among values near 50, if it is rare and so many ranges away from the others."""
+EXTRAPOLATION = 0.5
+"""Inputs level off this many ranges outside the training range."""
 MAX_LEVELS, ROWS_A_LEVEL = 16, 10
 YEAR_DAYS = 365.2425
 UNKNOWN = -1
 
 
+def _fences(known: np.ndarray) -> list[float]:
+    """Beyond these two a value is wild. The heavier a column's tails are, the further out they lie."""
+    ordered, tail = np.sort(known), max(int(WILD_SHARE * len(known)), 1)
+    if len(known) < MIN_ROWS_FOR_WILD or not (core := ordered[-1 - tail] - ordered[tail]):
+        return []
+    fences = []
+    for direction, outward in ((-1, ordered[tail::-1]), (1, ordered[-1 - tail :])):
+        ranges = core + abs(outward - outward[0])
+        reach = outward + direction * WILD_GAP * ranges * np.minimum(ranges / core, MAX_DEVIATIONS)
+        before_gap = np.append(direction * (outward[1:] - reach[:-1]) > 0, True)
+        fences.append(float(reach[before_gap.argmax()]))
+    return fences
+
+
+def _outside(values: np.ndarray, fences: list[float]) -> np.ndarray:
+    return (values < fences[0]) | (values > fences[1]) if fences else np.zeros(len(values), bool)
+
+
+def _ramps(values: np.ndarray, knots: Any) -> np.ndarray:
+    return np.clip((values[:, None] - knots[:-1]) / np.diff(knots), 0, 1)
+
+
 @dataclass(frozen=True)
 class Number:
-    """Standardised. An empty cell becomes the mean, and sets a flag if the training rows had such cells."""
+    """Standardised with damped tails, and as ramps between quantiles (a piecewise linear encoding).
+
+    The ramps resolve a column that spans orders of magnitude, and let the network draw a threshold as a tree does.
+    An empty or wild cell is zero in every input, and sets a flag if the training rows had such cells.
+    """
 
     kind: ClassVar[str] = "number"
     name: str
@@ -34,24 +64,57 @@ class Number:
     unit: str
     levels: list[float]
     """A few whole numbers may be codes rather than amounts, so each gets a flag as well."""
+    _: KW_ONLY
+    damped: bool = False
+    """Not for a target, nor in models from before there were ramps."""
+    fences: list[float] = field(default_factory=list)
+    knots: list[float] = field(default_factory=list)
+    """Each ramp rises by 1 from one knot to the next."""
+    ramp_means: list[float] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         number("scale", self.scale)
-        number("The size of mean, low and high", abs(self.mean) + abs(self.low) + abs(self.high), zero=True)
+        for value in (self.mean, self.low, self.high, *self.levels, *self.fences, *self.knots, *self.ramp_means):
+            number("The size of each number in a column", abs(value), zero=True)
+        ordered = all((np.diff(values) > 0).all() for values in (self.fences, self.knots))
+        if not ordered or len(self.fences) not in (0, 2) or len(self.knots[1:]) != len(self.ramp_means):
+            raise TypeError("a column's fences or knots are out of order.")
 
     @classmethod
-    def fitted(cls, name: str, training: Numbers, levels: bool = True) -> "Number":
+    def for_target(cls, name: str, training: Numbers) -> "Number":
+        """Only standardised."""
         known = training.values[~np.isnan(training.values)]
+        fences = _fences(known)
+        known = known[~_outside(known, fences)]
         low, high = float(known.min()), float(known.max())
         scale = (float(known.std()) if low < high else 0) or 1.0
-        different = np.unique(known) if levels and not (known % 1).any() else known[:0]
-        flagged = different.tolist() if 2 < len(different) <= min(MAX_LEVELS, len(known) / ROWS_A_LEVEL) else []
-        gaps = len(known) < len(training.values)
-        return cls(name, float(known.mean()), scale, low, high, gaps, training.unit, flagged)
+        return Number(name, float(known.mean()), scale, low, high, False, training.unit, [], fences=fences)
+
+    @classmethod
+    def fitted(cls, name: str, training: Numbers, n_ramps: int, levels: bool = True) -> "Number":
+        plain = cls.for_target(name, training)
+        known = training.values[~plain.missing(training.values)]
+        different = np.unique(known)
+        few = 2 < len(different) <= min(MAX_LEVELS, len(known) / ROWS_A_LEVEL)
+        flagged = different.tolist() if levels and few and not (different % 1).any() else []
+        knots = np.unique(np.quantile(known, np.linspace(0, 1, n_ramps + 1), method="nearest"))
+        knots = knots[:0] if flagged or len(knots) < 3 else knots
+        return replace(
+            plain,
+            flags_empty=len(known) < len(training.values),
+            levels=flagged,
+            damped=True,
+            knots=knots.tolist(),
+            ramp_means=_ramps(known, knots).mean(axis=0).tolist(),
+        )
 
     @property
     def width(self) -> int:
-        return 1 + len(self.levels) + self.flags_empty
+        return 1 + len(self.levels) + len(self.ramp_means) + self.flags_empty
+
+    def missing(self, values: np.ndarray) -> np.ndarray:
+        """Which are empty or wild."""
+        return np.isnan(values) | _outside(values, self.fences)
 
     def parse(self, table: Table, position: int) -> np.ndarray:
         numbers = read_numbers(table, position)
@@ -70,11 +133,18 @@ class Number:
         return doubts
 
     def encode(self, values: np.ndarray, out: np.ndarray) -> None:
-        empty = np.isnan(values)
-        out[:, 0] = np.where(empty, 0, np.clip((values - self.mean) / self.scale, -MAX_DEVIATIONS, MAX_DEVIATIONS))
-        out[:, 1 : 1 + len(self.levels)] = values[:, None] == self.levels
+        missing, margin = self.missing(values), EXTRAPOLATION * (self.high - self.low)
+        if self.damped:
+            deviations = (np.clip(values, self.low - margin, self.high + margin) - self.mean) / self.scale
+            out[:, 0] = 2 * np.arcsinh(deviations / 2)
+        else:
+            out[:, 0] = np.clip((values - self.mean) / self.scale, -MAX_DEVIATIONS, MAX_DEVIATIONS)
+        start, end = 1 + len(self.levels), 1 + len(self.levels) + len(self.ramp_means)
+        out[:, 1:start] = values[:, None] == self.levels
+        out[:, start:end] = _ramps(values, self.knots) - self.ramp_means
+        out[missing, :end] = 0
         if self.flags_empty:
-            out[:, 1 + len(self.levels)] = empty
+            out[:, end] = missing
 
 
 @dataclass(frozen=True)
@@ -96,11 +166,11 @@ class Date(Number):
         whole_number("first_year", self.first_year or 1, most=9999)
 
     @classmethod
-    def fitted_to_dates(cls, name: str, dates: Dates, rows: np.ndarray) -> "Date":
-        days = Number.fitted(name, Numbers(dates.values[rows]), levels=False)
+    def fitted_to_dates(cls, name: str, dates: Dates, rows: np.ndarray, n_ramps: int) -> "Date":
+        days = Number.fitted(name, Numbers(dates.values[rows]), n_ramps, levels=False)
         timed = bool((dates.values[rows] % 1 > 0).any())
         periods = [period for period in (1, 7, YEAR_DAYS)[not timed :] if days.high - days.low >= 0.9 * period]
-        first, last = (year_of(end(dates.values)) for end in (np.nanmin, np.nanmax))
+        first, last = (year_of(end(dates.values[~days.missing(dates.values)])) for end in (np.min, np.max))
         first_year = max((first + last) // 2 - 49, 1) if last - first < 100 else None
         return cls(**asdict(days), periods=periods, order=dates.order, first_year=first_year)
 

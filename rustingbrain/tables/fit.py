@@ -12,7 +12,6 @@ import numpy as np
 from ..api.network import Network
 from ..backends import Backend
 from ..checks import number, one_of, whole_number
-from ..data.split import Split, split
 from ..data.text import StrPath
 from ..formats import folder
 from ..models.network import is_tiny
@@ -20,14 +19,13 @@ from ..training.epoch_loop import EpochHistory
 from ..training.optimizers import AdamW
 from . import columns, pd
 from .columns import Category, Column, Number
+from .holdout import originals, split_rows
 from .model import TableModel
 from .numbers import Numbers, decimal_mark
 from .reading import open_table
-from .roles import TASKS, Target, choose_inputs, read_target
+from .roles import TASKS, Target, fit_inputs, read_inputs, read_target, wild_note
 from .table import ReadOptions, quoted
 
-VALIDATION_FRACTION, MIN_VALIDATION_ROWS = 0.15, 8
-"""Of the rows that are not held out. Fewer than that say nothing about when to stop."""
 WIDTHS = (64, 48, 32)
 DROPOUT = 0.1
 OPTIMIZER = AdamW(lr=3e-3, betas=(0.9, 0.999), weight_decay=0.1)
@@ -87,9 +85,16 @@ def fit_table(
     }
     if unlabelled.any():
         data, read = data.take(~unlabelled), replace(read, values=read.values[~unlabelled])
-    rows = _split(read, test_fraction, seed)
-    inputs = choose_inputs(data, position, rows.train, drop, categorical, numeric)
+    readings = read_inputs(data, position, drop, categorical, numeric)
+    original = originals([reading for reading in readings.values() if not isinstance(reading, str)], len(data))
+    if n_copies := np.count_nonzero(original != np.arange(len(data))):
+        data.notes.append(f"{n_copies:,} row(s) repeat another row's inputs, and stay on its side of the split.")
+    rows = split_rows(read, original, test_fraction, seed)
+    inputs = fit_inputs(data, readings, rows.train)
     output, classes, y = _fit_target(data.names[position], read, rows.train)
+    if isinstance(output, Number) and (wild := output.missing(y)).any():
+        data.notes.append(wild_note(data, position, wild, "not trained on, but scored if held out"))
+        rows = rows._replace(train=rows.train[~wild[rows.train]], validation=rows.validation[~wild[rows.validation]])
 
     n_inputs = sum(column.width for column in inputs.columns)
     sizes = [n_inputs, *(_default_hidden(n_inputs, output.width) if hidden is None else hidden), output.width]
@@ -135,17 +140,10 @@ def fit_table(
     return model
 
 
-def _split(target: Target, test_fraction: float, seed: int) -> Split:
-    validation = VALIDATION_FRACTION * (1 - test_fraction)
-    if validation * len(target.values) < MIN_VALIDATION_ROWS:
-        validation = 0.0
-    return split(target.values, validation, test_fraction, stratify=target.groups is not None, seed=seed)
-
-
 def _fit_target(name: str, target: Target, training: np.ndarray) -> tuple[Column, list[Any] | None, np.ndarray]:
     """The target as a column, its class labels, and each row's number or class."""
     if target.groups is None:
-        return Number.fitted(name, Numbers(target.values[training], target.unit), levels=False), None, target.values
+        return Number.for_target(name, Numbers(target.values[training], target.unit)), None, target.values
     used, y = np.unique(target.values.astype(int), return_inverse=True)
     keys, labels = ([names[i] for i in used] for names in (target.groups.keys, target.groups.labels))
     return Category.fitted(name, replace(target.groups, keys=keys, codes=y), training, len(keys)), labels, y

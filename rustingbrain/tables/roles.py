@@ -19,6 +19,8 @@ MAX_CLASSES = 1000
 FEW_CATEGORIES = 20
 CATEGORY_INPUTS, MIN_CATEGORIES = 400, 32
 """The category columns share so many inputs, and each may keep this many categories whatever the others do."""
+RAMPS, ROWS_A_RAMP, MAX_COLUMN_RAMPS = (32, 256), 10, 32
+"""The number and date columns share one ramp for so many training rows, within these limits."""
 MIN_COUNTED = 20
 
 _ID_WORDS = {"id", "uuid", "guid"}
@@ -82,14 +84,10 @@ class Inputs:
     """Why."""
 
 
-def choose_inputs(
-    table: Table,
-    target: int,
-    training: np.ndarray,
-    drop: Sequence[str],
-    categorical: Sequence[str],
-    numeric: Sequence[str],
-) -> Inputs:
+def read_inputs(
+    table: Table, target: int, drop: Sequence[str], categorical: Sequence[str], numeric: Sequence[str]
+) -> dict[int, Reading | str]:
+    """By position, what each of the other columns holds, or why it is dropped."""
     asked: dict[int, str] = {}
     for option, names in dict(drop=drop, categorical=categorical, numeric=numeric).items():
         for name in [names] if isinstance(names, str) else names:
@@ -97,25 +95,31 @@ def choose_inputs(
                 if position == target or asked.setdefault(position, option) != option:
                     other = "is the target" if position == target else f"is named in --{asked[position]}"
                     raise ValueError(f"The column {quoted(name)} {other}; take it out of --{option}.")
+    return {i: _read(table, i, asked.get(i)) for i in range(len(table.names)) if i != target}
 
+
+def fit_inputs(table: Table, read: dict[int, Reading | str], training: np.ndarray) -> Inputs:
     inputs, readings = Inputs(), {}
-    for position, name in enumerate(table.names):
-        if position != target:
-            reading = _read(table, position, asked.get(position))
-            if not isinstance(reading, str) and not _varies(reading, training):
-                reading = "the same in every training row"
-            if isinstance(reading, str):
-                inputs.dropped[name or f"column {position + 1}"] = reading
-            else:
-                readings[table.find(name, "an input")] = reading
+    for position, reading in read.items():
+        name = table.names[position]
+        if not isinstance(reading, str) and len(np.unique(cells(reading)[training])) < 2:
+            reading = "the same in every training row"
+        if isinstance(reading, str):
+            inputs.dropped[name or f"column {position + 1}"] = reading
+        else:
+            readings[table.find(name, "an input")] = reading
     if not readings:
         reasons = "".join(f"; {quoted(name)} is {why}" for name, why in list(inputs.dropped.items())[:5])
         raise ValueError(f"{table.source} has no column to predict from{reasons}. Add one, or keep one with --numeric.")
 
-    most = _most_categories([len(reading.keys) for reading in readings.values() if isinstance(reading, Groups)])
+    sizes = [len(reading.keys) for reading in readings.values() if isinstance(reading, Groups)]
+    most, ramps = _most_categories(sizes), int(np.clip(len(training) // ROWS_A_RAMP, *RAMPS))
+    n_ramps = min(ramps // max(len(readings) - len(sizes), 1), MAX_COLUMN_RAMPS)
     fitted = []
     for position, reading in readings.items():
-        column, values, details = _fit(table, position, reading, training, most)
+        column, values, details = _fit(
+            table, position, reading, training, most if isinstance(reading, Groups) else n_ramps
+        )
         inputs.read[column.name] = {"kind": column.kind} | details
         fitted.append((column, values))
     for column, values in sorted(fitted, key=lambda pair: (name_key(pair[0].name), pair[0].name)):
@@ -162,9 +166,9 @@ def _numbers_rows(table: Table, values: np.ndarray, words: list[str]) -> bool:
     return bool((steps > 0).all() and (steps == 1).mean() > 0.9)  # rows without a target leave gaps
 
 
-def _varies(reading: Reading, rows: np.ndarray) -> bool:
-    values = reading.codes if isinstance(reading, Groups) else reading.values
-    return len(np.unique(values[rows])) > 1
+def cells(reading: Reading) -> np.ndarray:
+    """A number for each row, the same for equal cells."""
+    return reading.codes if isinstance(reading, Groups) else reading.values
 
 
 def _most_categories(sizes: list[int]) -> int:
@@ -176,7 +180,7 @@ def _most_categories(sizes: list[int]) -> int:
 def _fit(
     table: Table, position: int, reading: Reading, rows: np.ndarray, most: int
 ) -> tuple[Column, np.ndarray, dict[str, Any]]:
-    """The column, its values, and what to tell the user about it."""
+    """The column, its values, and what to tell the user about it. It gets at `most` so many categories or ramps."""
     name = table.names[position]
     if isinstance(reading, Groups):
         category = Category.fitted(name, reading, rows, most)
@@ -189,9 +193,18 @@ def _fit(
         }
         return category, category.parse(table, position), details
     if isinstance(reading, Dates):
-        column: Number = Date.fitted_to_dates(name, reading, rows)
+        column: Number = Date.fitted_to_dates(name, reading, rows, most)
         ends: list[Any] = [str(np.datetime64(int(days // 1), "D")) for days in (column.low, column.high)]
     else:
-        column = Number.fitted(name, Numbers(reading.values[rows], reading.unit))
+        column = Number.fitted(name, Numbers(reading.values[rows], reading.unit), most)
         ends = [column.low, column.high]
-    return column, reading.values, {"empty": int(np.isnan(reading.values).sum()), "range": ends, "unit": column.unit}
+    empty = np.isnan(reading.values)
+    if (wild := column.missing(reading.values) & ~empty).any():
+        table.notes.append(wild_note(table, position, wild, "taken as empty"))
+    return column, reading.values, {"empty": int(empty.sum()), "range": ends, "unit": column.unit}
+
+
+def wild_note(table: Table, position: int, wild: np.ndarray, outcome: str) -> str:
+    row = int(wild.argmax())
+    problem = f"has {table.cell(position, row)}, far from all its other values; {wild.sum():,} such cell(s) {outcome}."
+    return f"{table.place(row).capitalize()}: column {quoted(table.names[position])} {problem}"
