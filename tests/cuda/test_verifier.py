@@ -181,7 +181,7 @@ def test_a_layer_too_large_for_numpy_is_compiled_at_its_widths_and_verified_at_s
 
 
 def test_a_fault_in_decoding(simulate, plant):
-    plant("rope._append", "b * cos + a * sin", "b * cos - a * sin")
+    plant("rope._rope", "tl.where(turns, second, b)", "tl.where(turns, -second, b)")
     with pytest.warns(UserWarning) as caught:
         found = model(SHALLOW, simulate(verify=True)).generate("abc", 8, temperature=0)
     assert named(caught) == ["append_kv"]

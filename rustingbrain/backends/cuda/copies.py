@@ -6,6 +6,7 @@ from triton.language import constexpr
 
 from ..operands import Array, DType
 from .launch import TILE_ELEMENTS, TritonBackend, cdiv, load_float32, my_tile
+from .routing import indexed
 
 SUM_BLOCK = 4096
 
@@ -30,17 +31,11 @@ def _sum(x, total, size, BLOCK: constexpr):
 
 
 @triton.jit
-def _take_rows(x, rows, y, n_rows, STRIDE: constexpr, WIDTH: constexpr, ROWS: constexpr, BLOCK: constexpr):
+def _move_rows(x, y, gather, scatter, n_rows, STRIDE: constexpr, WIDTH: constexpr, ROWS: constexpr, BLOCK: constexpr):
+    """y[scatter[row]] = x[gather[row]]. An index of None is the row."""
     row, column, inside = my_tile(n_rows, WIDTH, ROWS, BLOCK)
-    source = row if rows is None else tl.load(rows + row, row < n_rows, other=0).to(tl.int64)
-    tl.store(y + row * WIDTH + column, tl.load(x + source * STRIDE + column, inside), inside)
-
-
-@triton.jit
-def _put_rows(x, rows, y, n_rows, WIDTH: constexpr, ROWS: constexpr, BLOCK: constexpr):
-    row, column, inside = my_tile(n_rows, WIDTH, ROWS, BLOCK)
-    target = tl.load(rows + row, row < n_rows, other=0).to(tl.int64)
-    tl.store(y + target * WIDTH + column, tl.load(x + row * WIDTH + column, inside), inside)
+    values = tl.load(x + indexed(gather, row, row < n_rows) * STRIDE + column, inside)
+    tl.store(y + indexed(scatter, row, row < n_rows) * WIDTH + column, values, inside)
 
 
 @triton.jit
@@ -70,11 +65,7 @@ def _launch_copy(backend: TritonBackend, source: Array, target: Array, add: bool
 
 
 def cast(backend: TritonBackend, x: Array, dtype: DType) -> Array:
-    if x.dtype == dtype:
-        return x
-    y = backend.empty(x.shape, dtype)
-    gather_into(backend, x, None, y)
-    return y
+    return x if x.dtype == dtype else gather_into(backend, x, None, backend.empty(x.shape, dtype))
 
 
 def sum(backend: TritonBackend, x: Array) -> Array:
@@ -84,30 +75,20 @@ def sum(backend: TritonBackend, x: Array) -> Array:
 
 
 def take_rows(backend: TritonBackend, x: Array, rows: Array) -> Array:
-    return gather(backend, x, rows, x.dtype)
+    return gather_into(backend, x, rows, backend.empty((len(rows), *x.shape[1:]), x.dtype))
 
 
-def gather(backend: TritonBackend, x: Array, rows: Array, dtype: DType) -> Array:
-    y = backend.empty((len(rows), *x.shape[1:]), dtype)
-    gather_into(backend, x, rows, y)
+def gather_into(backend: TritonBackend, x: Array, rows: Array | None, y: Array) -> Array:
+    """Fills y from those rows of x, or from all, and returns it. It may have fewer columns, and another type."""
+    backend.launch_tiles(_move_rows, (len(y), y.size // len(y)), x, y, rows, None, STRIDE=x.size // len(x))
     return y
-
-
-def first_columns(backend: TritonBackend, x: Array, width: int) -> Array:
-    y = backend.empty((len(x), width), x.dtype)
-    gather_into(backend, x, None, y)
-    return y
-
-
-def gather_into(backend: TritonBackend, x: Array, rows: Array | None, y: Array) -> None:
-    """Fills y from those rows of x, or from all. It may have fewer columns, and another type."""
-    backend.launch_tiles(_take_rows, (len(y), y.size // len(y)), x, rows, y, STRIDE=x.size // len(x))
 
 
 def put_rows(backend: TritonBackend, x: Array, rows: Array, n_rows: int) -> Array:
     y = backend.empty((n_rows, *x.shape[1:]), x.dtype)
     y.fill(0)
-    backend.launch_tiles(_put_rows, (len(x), x.size // len(x)), x, rows, y)
+    width = x.size // len(x)
+    backend.launch_tiles(_move_rows, (len(x), width), x, y, None, rows, STRIDE=width)
     return y
 
 

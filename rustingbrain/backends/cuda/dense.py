@@ -7,8 +7,9 @@ from triton.language import constexpr
 from ..operands import Array, DType, Int8Weight, Weight, accumulation_dtype
 from ..overrides import can_overwrite
 from . import int8
-from .copies import first_columns, gather
+from .copies import gather_into
 from .launch import TritonBackend, cdiv, load_float32, my_tile, row_tile
+from .routing import indexed
 from .tuned_gemm import tuned_gemm
 
 ALIGNMENT = 64
@@ -34,10 +35,9 @@ def _bias_backward(dy, dbias, n_rows, WIDTH: constexpr, ROWS: constexpr, BLOCK: 
 @triton.jit
 def _embedding_backward(dy, ids, dtable, n_rows, WIDTH: constexpr, ROWS: constexpr, BLOCK: constexpr):
     row, column, inside = my_tile(n_rows, WIDTH, ROWS, BLOCK)
-    token = tl.load(ids + row, row < n_rows, other=0).to(tl.int64)
-    tl.atomic_add(
-        dtable + token * WIDTH + column, load_float32(dy + row * WIDTH + column, inside), inside, sem="relaxed"
-    )
+    token = indexed(ids, row, row < n_rows)
+    at = dtable + token * WIDTH + column
+    tl.atomic_add(at, load_float32(dy + row * WIDTH + column, inside), inside, sem="relaxed")
 
 
 def padded(n_out: int) -> int:
@@ -54,7 +54,7 @@ def _parts(n_out: int, row_length: int) -> list[slice]:
 def dense(backend: TritonBackend, x: Array, weight: Weight, bias: Array | None = None, wide: bool = False) -> Array:
     y, n_out = padded_dense(backend, x, weight, accumulation_dtype(x.dtype) if wide else x.dtype), weight.shape[0]
     if y.shape[1] != n_out:
-        y = first_columns(backend, y, n_out)
+        y = gather_into(backend, y, None, backend.empty((len(y), n_out), y.dtype))
     if bias is not None:
         backend.launch_tiles(_add_bias, y.shape, y, bias)
     return y
@@ -96,7 +96,7 @@ def dense_backward(
 def embedding(backend: TritonBackend, ids: Array, table: Weight, dtype: DType) -> Array:
     if isinstance(table, Int8Weight):
         return int8.dequantize_rows(backend, table, ids)
-    return gather(backend, table.operand, ids, dtype)
+    return gather_into(backend, table.operand, ids, backend.empty((len(ids), table.shape[1]), dtype))
 
 
 def embedding_backward(backend: TritonBackend, dy: Array, ids: Array, dtable: Array) -> None:

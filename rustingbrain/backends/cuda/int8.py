@@ -22,10 +22,8 @@ def _expand(codes, scales, ids, y, n_rows, WIDTH: constexpr, ROWS: constexpr, BL
     GROUPS: constexpr = (WIDTH + GROUP - 1) // GROUP
     row, column, inside = my_tile(n_rows, WIDTH, ROWS, BLOCK)
     groups = indexed(ids, row, row < n_rows) * GROUPS
-    values = load_float32(codes + groups * GROUP + column, inside) * load_float32(
-        scales + groups + column // GROUP, inside
-    )
-    tl.store(y + row * WIDTH + column, values, inside)
+    scale = load_float32(scales + groups + column // GROUP, inside)
+    tl.store(y + row * WIDTH + column, load_float32(codes + groups * GROUP + column, inside) * scale, inside)
 
 
 @triton.jit
@@ -34,10 +32,8 @@ def _expanded(codes, scales, rows, present, start, INNER, N, K):
     GROUPS: constexpr = (INNER + GROUP - 1) // GROUP
     group = start // GROUP + tl.arange(0, K // GROUP)[None, :, None]
     at, inside = rows[:, None, None] * GROUPS + group, present[:, None, None] & (group < GROUPS)
-    values = load_float32(codes + at * GROUP + tl.arange(0, GROUP)[None, None, :], inside) * load_float32(
-        scales + at, inside
-    )
-    return tl.reshape(values, [N, K])
+    values = load_float32(codes + at * GROUP + tl.arange(0, GROUP)[None, None, :], inside)
+    return tl.reshape(values * load_float32(scales + at, inside), [N, K])
 
 
 @triton.jit
@@ -95,11 +91,9 @@ def matmul_few_rows(
 
 
 def dequantized(backend: TritonBackend, weight: Weight) -> Weight:
-    return (
-        Weight(dequantize_rows(backend, weight, None).reshape(weight.shape))
-        if isinstance(weight, Int8Weight)
-        else weight
-    )
+    if not isinstance(weight, Int8Weight):
+        return weight
+    return Weight(dequantize_rows(backend, weight, None).reshape(weight.shape))
 
 
 def dequantize_rows(backend: TritonBackend, weight: Int8Weight, ids: Array | None) -> Array:

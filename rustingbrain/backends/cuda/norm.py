@@ -31,7 +31,7 @@ def _rms_norm(x, branch, gain, total, y, scale, eps, n_rows, WIDTH: constexpr, R
 
 @triton.jit
 def _rms_norm_backward(
-    dy, dtotal, total, scale, gain, dx, dgain, n_rows, WIDTH: constexpr, ROWS: constexpr, BLOCK: constexpr
+    dy, dtotal, total, scale, gain, dgain, dx, n_rows, WIDTH: constexpr, ROWS: constexpr, BLOCK: constexpr
 ):
     """A program takes many tiles, and adds to the gain's gradient once at the end."""
     column = tl.arange(0, BLOCK)[None, :]
@@ -73,6 +73,12 @@ def rms_norm_backward(
 ) -> Array:
     (rows, width), dtype = total.shape, total.dtype
 
+    def run(programs_each: int, dy: Array, *operands: Array | None) -> Array:
+        dx, tile = backend.empty(dy.shape, dtype), row_tile(width, width)
+        programs = min(cdiv(len(dy), tile["ROWS"]), programs_each * backend.device.card.multiprocessors)
+        backend.launch(_rms_norm_backward, (programs,), dy, *operands, dx, len(dy), **tile)
+        return dx
+
     def sample() -> Sample:
         x, gain = random_array(dtype, 2, 37, width), random_array(FLOAT32, width)
         arguments = x[0], None if dtotal is None else x[1], x[1], random_array(FLOAT32, 37), gain
@@ -82,23 +88,6 @@ def rms_norm_backward(
     def timed() -> tuple[Array | None, ...]:
         return dy, dtotal, total, scale, gain, None if dgain is None else backend.zeros((width,))
 
-    configs = {f"{n} programs an SM": partial(_backward, backend, n) for n in PROGRAMS_PER_MULTIPROCESSOR}
-    run = backend.tuner.choose(f"rms_norm_backward, {dtype}, width {width}", rows, configs, sample, timed)
-    return run(dy, dtotal, total, scale, gain, dgain)
-
-
-def _backward(
-    backend: TritonBackend,
-    programs_each: int,
-    dy: Array,
-    dtotal: Array | None,
-    total: Array,
-    scale: Array,
-    gain: Array,
-    dgain: Array | None,
-) -> Array:
-    dx, (rows, width) = backend.empty(total.shape, total.dtype), total.shape
-    tile = row_tile(width, width)
-    programs = min(cdiv(rows, tile["ROWS"]), programs_each * backend.device.card.multiprocessors)
-    backend.launch(_rms_norm_backward, (programs,), dy, dtotal, total, scale, gain, dx, dgain, rows, **tile)
-    return dx
+    configs = {f"{n} programs an SM": partial(run, n) for n in PROGRAMS_PER_MULTIPROCESSOR}
+    best = backend.tuner.choose(f"rms_norm_backward, {dtype}, width {width}", rows, configs, sample, timed)
+    return best(dy, dtotal, total, scale, gain, dgain)

@@ -86,10 +86,8 @@ def _sgd(
 ):  # fmt: skip
     at, inside = block(tl.program_id(0), SIZE)
     if tl.load(status + SKIPPED_IN_A_ROW) == 0:
-        value, direction = (
-            load_float32(values + at, inside),
-            load_float32(gradients + at, inside) * tl.load(status + FACTOR),
-        )
+        value = load_float32(values + at, inside)
+        direction = load_float32(gradients + at, inside) * tl.load(status + FACTOR)
         if velocity is not None:
             direction += momentum * load_float32(velocity + at, inside)
             store_moment(velocity, at, inside, direction, status, first, 0)
@@ -105,10 +103,8 @@ def _adamw(
     """The betas come as logarithms, from which 1 - beta ** n follows to full precision."""
     at, inside = block(tl.program_id(0), SIZE)
     if tl.load(status + SKIPPED_IN_A_ROW) == 0:
-        value, gradient = (
-            load_float32(values + at, inside),
-            load_float32(gradients + at, inside) * tl.load(status + FACTOR),
-        )
+        value = load_float32(values + at, inside)
+        gradient = load_float32(gradients + at, inside) * tl.load(status + FACTOR)
         mean, square = load_float32(means + at, inside), load_float32(squares + at, inside)
         mean += one_minus_exp(log1) * (gradient - mean)
         square += one_minus_exp(log2) * (gradient * gradient - square)
