@@ -7,8 +7,8 @@ import pytest
 
 import rustingbrain as rb
 from rustingbrain import nn
+from rustingbrain.backends.base import NumpyBackend
 from rustingbrain.backends.cpu import CpuBackend
-from rustingbrain.backends.portable import NumpyBackend
 from rustingbrain.diagnostics.cases import CASES
 from rustingbrain.inference.custom_layers import cache_is_exact
 from rustingbrain.models.transformer import Block

@@ -41,7 +41,7 @@ def choose_backend(name: str | Backend, threads: int | None = None, tiny: bool =
 
         return CpuBackend(threads), "as asked"
     if name == "numpy":
-        from .portable import NumpyBackend
+        from .base import NumpyBackend
 
         return NumpyBackend(), "as asked"
     if match := re.fullmatch(r"(cuda|cupy)(?::(\d+))?", str(name)):

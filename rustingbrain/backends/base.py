@@ -1,4 +1,4 @@
-"""The seam between models and hardware: every kernel's signature, shapes and meaning.
+"""The seam between models and hardware: memory, execution, and the list of all kernels.
 
 Activations are C-contiguous [rows, width] arrays, one row a token, sequence after sequence. A kernel's precision is
 the type of the activations that it is given. *Wide* is float32, or float64 for float64 activations. Indices are int32
@@ -7,8 +7,9 @@ wide arrays that it is handed; None there means frozen. No kernel changes an arg
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,22 +20,21 @@ from .operands import (
     FLOAT32,
     Array,
     DType,
-    Flat,
     Float8,
     Heads,
     Int8Weight,
-    Lora,
     NormRope,
     NormRopeGradients,
-    RouterLoss,
-    Routing,
-    Sampling,
     Scale,
-    Stack,
     Weight,
     accumulation_dtype,
 )
 from .overrides import can_overwrite, overwrites
+from .portable import attention as attention_kernels
+from .portable import dense as dense_kernels
+from .portable import elementwise, experts, float8, loss, norm, routing, sampling, update
+from .portable import lora as lora_kernels
+from .portable import rope as rope_kernels
 from .quantizing import quantize
 
 _ALWAYS_ACTIVE = nullcontext()
@@ -62,7 +62,7 @@ class Backend(ABC):
     name: str
     xp: Any
     """The array module, NumPy or CuPy."""
-    precisions: tuple[str, ...]
+    precisions: tuple[str, ...] = ("float32", "bfloat16", "float8", "float64")
     best_precision: str = "float32"
     """What "auto" means for a language model."""
     footprint = Footprint()
@@ -199,185 +199,75 @@ class Backend(ABC):
         first_rows = xp.arange(len(joined), dtype=np.int32)[:, None] * np.int32(seq_len)
         return ids, positions, reach, (joined[:, 3 * seq_len :] + first_rows).ravel()
 
-    # Products
+    # The kernels that a backend may tune. Each portable function documents its kernel, and is its specification.
 
-    @abstractmethod
-    def matmul(self, a: Array, b: Array) -> Array:
-        """Wide a @ b, for [..., m, k] and [..., k, n] with equal leading axes and any strides."""
+    matmul = dense_kernels.matmul
+    dense = dense_kernels.dense
+    dense_backward = dense_kernels.dense_backward
+    embedding = dense_kernels.embedding
+    embedding_backward = dense_kernels.embedding_backward
+
+    lora = lora_kernels.lora
+    lora_backward = lora_kernels.lora_backward
+
+    add = elementwise.add
+    activate = elementwise.activate
+    activate_backward = elementwise.activate_backward
+    swiglu = elementwise.swiglu
+    swiglu_backward = elementwise.swiglu_backward
+    dropout = elementwise.dropout
+
+    rms_norm = norm.rms_norm
+    rms_norm_backward = norm.rms_norm_backward
+
+    rope = rope_kernels.rope
+    norm_rope = rope_kernels.norm_rope
+    norm_rope_backward = rope_kernels.norm_rope_backward
+    store_kv = rope_kernels.store_kv
+
+    attention = attention_kernels.attention
+    attention_backward = attention_kernels.attention_backward
+    cached_attention = attention_kernels.cached_attention
+
+    route = routing.route
+    route_backward = routing.route_backward
+
+    expert_dense = experts.expert_dense
+    expert_dense_backward = experts.expert_dense_backward
+    expert_combine = experts.expert_combine
+    expert_combine_backward = experts.expert_combine_backward
+
+    cross_entropy = loss.cross_entropy
+    row_loss = loss.row_loss
+
+    sample = sampling.sample
+
+    to_float8 = float8.to_float8
+    from_float8 = float8.from_float8
+    float8_matmul = float8.float8_matmul
+    update_scales = float8.update_scales
+
+    clip_gradient = update.clip_gradient
+    sgd = update.sgd
+    adamw = update.adamw
+    muon = update.muon
+    update_bytes = update.update_bytes
+
+    @cached_property
+    def float8_tables(self) -> dict[DType, list[Array]]:
+        """Copied to the device on first use."""
+        return {}
+
+    # Kernels made of other kernels. A tuned backend may fuse them.
 
     def add_matmul(self, a: Array, b: Array, out: Array) -> None:
         """out += a @ b, for matrices. out has their type or the accumulation type, and may be a slice of columns."""
         out[...] = self.widen(out) + self.matmul(a, b)
 
-    @abstractmethod
-    def dense(self, x: Array, weight: Weight, bias: Array | None = None, wide: bool = False) -> Array:
-        """x [rows, in] @ weight.T + bias [out], in x's type or wide."""
-
-    @abstractmethod
-    def dense_backward(
-        self, dy: Array, x: Array, weight: Weight, dweight: Array | None, dbias: Array | None, dx: Array | None
-    ) -> None:
-        """Overwrites dx, unless it is None. dy and dx have x's type."""
-
-    @abstractmethod
-    def lora(self, x: Array, adapter: Lora, y: Array) -> Array:
-        """Returns hidden = scale * x @ a.T, in x's type, and adds each piece's hidden @ b to its span of y."""
-
-    @abstractmethod
-    def lora_backward(
-        self, dy: Array, x: Array, hidden: Array, adapter: Lora, da: Array, db: Array, dx: Array | None
-    ) -> None:
-        """Adds to dx, unless it is None."""
-
-    @abstractmethod
-    def embedding(self, ids: Array, table: Weight, dtype: DType) -> Array:
-        """The rows of table [vocab, width] at ids [rows]."""
-
-    @abstractmethod
-    def embedding_backward(self, dy: Array, ids: Array, dtable: Array) -> None: ...
-
-    # Row by row
-
-    @abstractmethod
-    def add(self, a: Array, b: Array) -> Array:
-        """a + b, of one shape and type."""
-
-    @abstractmethod
-    def rms_norm(self, x: Array, branch: Array | None, gain: Array, eps: float) -> tuple[Array, Array, Array]:
-        """Returns total = x + branch (x itself without one), total * scale * gain, and scale.
-
-        scale, wide [rows], is 1 / sqrt(mean(total ** 2) + eps), of total as it is stored.
-        """
-
-    @abstractmethod
-    def rms_norm_backward(
-        self, dy: Array, dtotal: Array | None, total: Array, scale: Array, gain: Array, dgain: Array | None
-    ) -> Array:
-        """The gradient of x, which is also that of branch. dtotal is what reached total from its other users."""
-
-    @abstractmethod
-    def swiglu(self, gate_up: Array, row_scale: Array | None = None) -> Array:
-        """silu(gate) * up, for the two halves of [rows, 2 * hidden], times the wide row_scale [rows]."""
-
-    @abstractmethod
-    def swiglu_backward(self, dy: Array, gate_up: Array, row_scale: Array | None) -> tuple[Array, Array | None]:
-        """The gradients of gate_up and row_scale."""
-
-    @abstractmethod
-    def activate(self, z: Array, name: str) -> Array:
-        """One of ACTIVATIONS. "linear" returns z itself."""
-
-    @abstractmethod
-    def activate_backward(self, dy: Array, z: Array, y: Array, name: str) -> Array: ...
-
-    @abstractmethod
-    def dropout(self, x: Array, rate: float, key: Array, site: int, first_row: int) -> Array:
-        """Zeroes a share `rate` of x and scales up the rest. It is its own backward.
-
-        The mask is a hash of key (int32 [1]), site, first_row + row and column, the same on every backend.
-        """
-
-    # Attention
-
-    @abstractmethod
-    def rope(self, qkv: Array, positions: Array, table: Array, heads: Heads, inverse: bool = False) -> None:
-        """Rotates queries and keys in place, pairing column i of a head with i + head_dim / 2.
-
-        table, wide [positions, head_dim], has cosines and then sines. The inverse rotation is the backward.
-        """
-
-    @abstractmethod
-    def attention(self, qkv: Array, heads: Heads, seq_len: int, reach: Array | None = None) -> tuple[Array, Array]:
-        """Causal softmax(q k.T / sqrt(head_dim)) v, [rows, q_width].
-
-        Also returns the scores' logsumexp, wide [batch, n_heads, seq_len], for the backward. reach, int32 [rows], is
-        for heads without a window: a key is seen by its own row and by so many of those that follow in its sequence.
-        """
-
-    @abstractmethod
-    def attention_backward(
-        self, dy: Array, qkv: Array, y: Array, lse: Array, heads: Heads, seq_len: int, reach: Array | None = None
-    ) -> Array: ...
-
-    @abstractmethod
-    def norm_rope(self, qkv: Array, op: NormRope, keep: bool) -> Array | None:
-        """Adds the bias, normalises query and key heads and applies `rope`, all in place.
-
-        With a norm and `keep`, it returns what the backward needs: the queries and keys as the norm got them.
-        """
-
-    @abstractmethod
-    def norm_rope_backward(self, dqkv: Array, kept: Array | None, op: NormRope, gradients: NormRopeGradients) -> None:
-        """Overwrites dqkv with the gradient of the input."""
-
     def append_kv(self, qkv: Array, positions: Array, table: Array, cache: Array, heads: Heads) -> None:
         """`rope` and then `store_kv`, for one row a sequence."""
         self.rope(qkv, positions, table, heads)
         self.store_kv(qkv, positions, cache, heads)
-
-    @abstractmethod
-    def store_kv(self, qkv: Array, positions: Array, cache: Array, heads: Heads) -> None:
-        """Writes each row's keys and values to cache [batch, capacity, 2 * kv_width], at its position."""
-
-    @abstractmethod
-    def cached_attention(self, qkv: Array, positions: Array, cache: Array, heads: Heads) -> Array:
-        """Attention for one row a sequence, over the cache up to its position. Later entries are finite junk."""
-
-    @abstractmethod
-    def sample(self, logits: Array, marks: Array, shares: Array, sampling: Sampling, tokens: Array) -> None:
-        """Draws tokens, int32 [rows], from wide logits [rows, vocab], and marks them SEEN in marks, int8 like logits.
-
-        A token is the first id at which the probabilities so far sum to more than the row's share, wide and below 1.
-        It is -1 if the logit of an id that is not BANNED is not finite.
-        """
-
-    # Mixture of experts
-
-    @abstractmethod
-    def route(self, logits: Array, k: int, renormalise: bool) -> Routing:
-        """Each token's k largest wide logits, ties to the lower index, gated by the softmax over all experts.
-
-        Indices stay in range even for logits that are not finite.
-        """
-
-    @abstractmethod
-    def route_backward(self, dgates: Array, routing: Routing, loss: RouterLoss | None, dtype: DType) -> Array:
-        """The gradient of the logits in `dtype`, that of the router's own losses included."""
-
-    @abstractmethod
-    def expert_dense(self, x: Array, weight: Weight, routing: Routing) -> Array:
-        """[slots, out]: each slot's token row of x, times its expert's weight.T."""
-
-    @abstractmethod
-    def expert_dense_backward(
-        self, dy: Array, x: Array, weight: Weight, routing: Routing, dweight: Array | None
-    ) -> Array: ...
-
-    @abstractmethod
-    def expert_combine(self, x: Array, weight: Weight, routing: Routing) -> Array:
-        """[tokens, out]: each row of x [slots, in] times its expert's weight.T, summed by token. No gate is applied."""
-
-    @abstractmethod
-    def expert_combine_backward(
-        self, dy: Array, x: Array, weight: Weight, routing: Routing, dweight: Array | None
-    ) -> Array: ...
-
-    # Loss
-
-    @abstractmethod
-    def cross_entropy(self, logits: Array, targets: Array, losses: Array, gradient: bool) -> None:
-        """Writes each row's loss to the wide losses [rows] and, if asked, their gradient over the logits.
-
-        Both are zero for an ignored target.
-        """
-
-    @abstractmethod
-    def row_loss(self, name: str, x: Array, targets: Array, weights: Array | None, losses: Array) -> Array:
-        """Writes one of LOSSES, times weights [rows], to losses [rows]. Returns the gradient of their sum, in x's type.
-
-        targets are wide and shaped like x. "mse" compares x itself; the cross-entropies take x as logits. "mse" and
-        "binary_cross_entropy" are means over the columns.
-        """
 
     @can_overwrite
     def vocabulary_loss(
@@ -421,23 +311,6 @@ class Backend(ABC):
             dhead.fill(0)
         self.dense_backward(logits, x, head, dhead, None, dx, **options)
 
-    # FP8. A value is rounded to bfloat16, divided by the scale, and rounded to the nearest finite code; NaN stays NaN.
-    # Each kernel that writes codes also raises the AMAX of their scale.
-
-    @abstractmethod
-    def to_float8(self, x: Array, scale: Scale) -> Float8: ...
-
-    @abstractmethod
-    def from_float8(self, x: Float8, dtype: DType) -> Array: ...
-
-    @abstractmethod
-    def float8_matmul(self, a: Float8, b: Float8, out: Array, add: bool) -> None:
-        """out = a @ b.T, plus what it held if `add`. b is E4M3, and out is wide or bfloat16."""
-
-    @abstractmethod
-    def update_scales(self, slots: Array) -> None:
-        """For float32 [n, len(Slot)]: sets each SCALE for the next step, and resets AMAX."""
-
     # The kernels that make a matmul's operand, with that result in FP8. A tuned backend spares it the second pass.
 
     def rms_norm_float8(
@@ -474,42 +347,19 @@ class Backend(ABC):
         self.norm_rope_backward(dqkv, kept, op, gradients)
         return self.to_float8(dqkv, float8)
 
-    # Update. Each one leaves flat.accumulated zero and flat.rounded current, and changes nothing else if skipped.
-    # Moments are wide or bfloat16. The latter are rounded up or down by a hash of the number of updates and of the
-    # element's place, the same on every backend, so that changes below half a unit in the last place add up on average.
-
-    @abstractmethod
-    def clip_gradient(self, gradients: Array, controls: Array, status: Array, max_norm: float) -> None:
-        """Takes the gradient's norm and updates `status`. A norm that is not finite skips the update."""
-
-    @abstractmethod
-    def sgd(
-        self, flat: Flat, velocity: Array | None, controls: Array, status: Array, momentum: float, decay: float
-    ) -> None:
-        """velocity = momentum * velocity + gradient; value -= lr * (velocity + decay * value)."""
-
-    @abstractmethod
-    def adamw(
-        self,
-        flat: Flat,
-        moments: tuple[Array, Array],
-        controls: Array,
-        status: Array,
-        betas: tuple[float, float],
-        eps: float,
-        decay: float,
-    ) -> None:
-        """Adam with bias correction and decoupled weight decay."""
-
-    @abstractmethod
-    def muon(
-        self, flat: Flat, mean: Array, stack: Stack, controls: Array, status: Array, momentum: float, decay: float
-    ) -> None:
-        """For the stack's matrices alone: each moves along its Nesterov momentum, orthogonalised by Newton-Schulz."""
-
-    @abstractmethod
-    def update_bytes(self, size: int, stacks: Collection[tuple[int, int, int]], dtype: DType) -> int:
-        """The scratch of an update of `size` elements, by Muon if they lie in stacks (count, rows, columns)."""
-
     def widen(self, x: Array) -> Array:
         return x.astype(accumulation_dtype(x.dtype), copy=False)
+
+
+class NumpyBackend(Backend):
+    name = "numpy"
+    xp = np
+
+    def describe(self) -> str:
+        return f"portable kernels on NumPy {np.__version__}"
+
+    def asarray(self, host: Any, dtype: Any = None) -> Array:
+        return np.array(host, dtype, order="C")
+
+    def to_numpy(self, array: Array) -> np.ndarray:
+        return np.array(array)

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .base import NumpyBackend
 from .operands import FLOAT32, Array, DType, Flat, Weight
-from .portable import NumpyBackend
 from .portable.update import CLIP_EPS, rounded_randomly
 
 _ZERO, _ONE, _LARGE = (np.array(value, np.float32) for value in (0, 1, 80))

@@ -56,7 +56,9 @@ def _normalised(texts: pa.Array) -> pa.Array:
 def _days(year: np.ndarray, month: np.ndarray, day: np.ndarray) -> np.ndarray:
     """NaN where the calendar has no such day."""
     months = ((year - 1970) * 12 + month - 1).astype(np.int64).astype("datetime64[M]")
-    first, following = (start.astype("datetime64[D]").astype(float) for start in (months, months + np.timedelta64(1, "M")))
+    first, following = (
+        start.astype("datetime64[D]").astype(float) for start in (months, months + np.timedelta64(1, "M"))
+    )
     return np.where((month >= 1) & (month <= 12) & (day >= 1) & (day <= following - first), first + day - 1, np.nan)
 
 

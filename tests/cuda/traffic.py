@@ -19,7 +19,7 @@ MODEL = rb.LmConfig(vocab_size=32000, d_model=768, n_layers=16, n_heads=12, n_kv
 KINDS = {
     "cublas.gemm": "products",
     "sum": "loss total",
-    "take_rows": "embedding",
+    "move_rows": "embedding",
     **dict.fromkeys(["forward", "query_gradient", "key_value_gradient"], "attention"),
     **dict.fromkeys(["sum_squares", "record_norm"], "clipping"),
 }

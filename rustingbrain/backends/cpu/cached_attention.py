@@ -74,16 +74,9 @@ def _attend_run(qkv: Array, sequence: int, entries: Array, shape: Shape, scores:
 
 @kernel
 def _attend(
-    task: int,
-    thread: int,
-    parts: int,
-    qkv: Array,
-    positions: Array,
-    cache: Array,
-    shape: Shape,
-    runs: Array,
+    task: int, thread: int, parts: int, qkv: Array, positions: Array, cache: Array, shape: Shape, runs: Array,
     scores: Array,
-) -> None:
+) -> None:  # fmt: skip
     """A sequence's runs are shared among `parts` tasks. Their number is fixed, as a replay needs; their size is not."""
     sequence, part = divmod(task, parts)
     first, stop = _seen(positions[sequence], shape[3])

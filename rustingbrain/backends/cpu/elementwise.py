@@ -51,17 +51,9 @@ def _swiglu_backward(
 
 @kernel
 def _dropout(
-    task: int,
-    thread: int,
-    size: int,
-    x: Array,
-    key: int,
-    first_row: int,
-    threshold: int,
-    scale: float,
-    masks: Array,
+    task: int, thread: int, size: int, x: Array, key: int, first_row: int, threshold: int, scale: float, masks: Array,
     y: Array,
-) -> None:
+) -> None:  # fmt: skip
     n, mask = x.shape[1], at(masks, thread)
     for i in task_rows(task, size, len(x)):
         row_key = _mix(_mix(np.uint32(key)) ^ np.uint32(first_row + i))

@@ -39,18 +39,9 @@ def _split(threads: int, rows: int, n_panels: int, heights: tuple[int, ...]) -> 
 
 @kernel
 def _gemm(
-    task: int,
-    thread: int,
-    out: Array,
-    x: Array,
-    rows: Array,
-    offsets: Array,
-    packed: Array,
-    bias: Array,
-    split: Split,
-    copies: Array,
-    sums: Array,
-) -> None:
+    task: int, thread: int, out: Array, x: Array, rows: Array, offsets: Array, packed: Array, bias: Array, split: Split,
+    copies: Array, sums: Array,
+) -> None:  # fmt: skip
     height, n_groups, size = split
     depth, width, words = x.shape[1], out.shape[1], packed.shape[1]
     block, group = divmod(task, n_groups)

@@ -137,17 +137,9 @@ def dot_tile(_: Any, xs: Any, matrix: Any, depth: Any, turn: Any, out: Any) -> A
 
 @kernel
 def _gemv(
-    task: int,
-    thread: int,
-    size: int,
-    out: Array,
-    x: Array,
-    rows: Array,
-    offsets: Array,
-    stored: tuple[Array, Array],
-    bias: Array,
-    sums: Array,
-) -> None:
+    task: int, thread: int, size: int, out: Array, x: Array, rows: Array, offsets: Array, stored: tuple[Array, Array],
+    bias: Array, sums: Array,
+) -> None:  # fmt: skip
     weights, scales = stored
     depth, width = x.shape[1], out.shape[1]
     block, group = divmod(task, (width + size - 1) // size)

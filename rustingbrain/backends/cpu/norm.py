@@ -10,17 +10,9 @@ from .target import LANES
 
 @kernel
 def _forward(
-    task: int,
-    thread: int,
-    size: int,
-    x: Array,
-    branch: Array,
-    gain: Array,
-    eps: float,
-    total: Array,
-    y: Array,
+    task: int, thread: int, size: int, x: Array, branch: Array, gain: Array, eps: float, total: Array, y: Array,
     scale: Array,
-) -> None:
+) -> None:  # fmt: skip
     n = x.shape[1]
     for i in task_rows(task, size, len(x)):
         squares = splat(0)
@@ -36,17 +28,9 @@ def _forward(
 
 @kernel
 def _backward(
-    task: int,
-    thread: int,
-    size: int,
-    dy: Array,
-    dtotal: Array,
-    total: Array,
-    scale: Array,
-    gain: Array,
-    dx: Array,
+    task: int, thread: int, size: int, dy: Array, dtotal: Array, total: Array, scale: Array, gain: Array, dx: Array,
     dgains: Array,
-) -> None:
+) -> None:  # fmt: skip
     n, dgain = dy.shape[1], at(dgains, task)
     for j in range(0, n, LANES):
         store(dgain, j, n, 0)

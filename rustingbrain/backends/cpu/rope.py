@@ -2,9 +2,9 @@
 
 import math
 
+from ..base import Backend
 from ..operands import FLOAT32, Array, Heads, NormRope, NormRopeGradients
 from ..overrides import runs
-from ..portable import PortableBackend
 from .launch import NOTHING, PoolBackend, kernel, or_no_rows, or_nothing, row_tasks, task_rows
 from .norm import rms_norm, rms_norm_backward
 from .simd import at, load, splat, store, sum_lanes
@@ -39,19 +39,9 @@ def _store(task: int, thread: int, size: int, qkv: Array, positions: Array, cach
 
 @kernel
 def _norm_rope(
-    task: int,
-    thread: int,
-    size: int,
-    qkv: Array,
-    bias: Array,
-    gains: tuple[Array, Array],
-    eps: float,
-    positions: Array,
-    table: Array,
-    n_heads: int,
-    n_rotated: int,
-    kept: Array,
-) -> None:
+    task: int, thread: int, size: int, qkv: Array, bias: Array, gains: tuple[Array, Array], eps: float,
+    positions: Array, table: Array, n_heads: int, n_rotated: int, kept: Array,
+) -> None:  # fmt: skip
     n, half = table.shape[1], table.shape[1] // 2
     for i in task_rows(task, size, len(qkv)):
         for head in range(qkv.shape[1] // n if bias.size else n_rotated):
@@ -79,17 +69,9 @@ def _norm_rope(
 
 @kernel
 def _norm_bias_backward(
-    task: int,
-    thread: int,
-    size: int,
-    dqkv: Array,
-    kept: Array,
-    gains: tuple[Array, Array],
-    eps: float,
-    n_heads: int,
-    n: int,
-    sums: Array,
-) -> None:
+    task: int, thread: int, size: int, dqkv: Array, kept: Array, gains: tuple[Array, Array], eps: float, n_heads: int,
+    n: int, sums: Array,
+) -> None:  # fmt: skip
     """Each task's row of sums has the gradients of the bias, of the queries' gain and of the keys', side by side."""
     width = dqkv.shape[1]
     sums[task] = 0
@@ -120,7 +102,7 @@ def _gains_and_eps(op: NormRope) -> tuple[tuple[Array, Array], float]:
 
 def norm_rope(backend: PoolBackend, qkv: Array, op: NormRope, keep: bool) -> Array | None:
     if not runs(backend, rope, rms_norm):
-        return PortableBackend.norm_rope(backend, qkv, op, keep)
+        return Backend.norm_rope(backend, qkv, op, keep)
     heads = op.heads
     kept = backend.empty((len(qkv), heads.q_width + heads.kv_width), qkv.dtype) if op.gains and keep else None
     operands = or_nothing(op.bias), *_gains_and_eps(op), op.positions, op.table
@@ -133,7 +115,7 @@ def norm_rope_backward(
     backend: PoolBackend, dqkv: Array, kept: Array | None, op: NormRope, gradients: NormRopeGradients
 ) -> None:
     if not runs(backend, rms_norm_backward):
-        PortableBackend.norm_rope_backward(backend, dqkv, kept, op, gradients)
+        Backend.norm_rope_backward(backend, dqkv, kept, op, gradients)
         return
     backend.rope(dqkv, op.positions, op.table, op.heads, inverse=True)
     n, width = op.heads.head_dim, op.heads.width

@@ -32,15 +32,9 @@ def _choose(
 
 @kernel
 def _sort(
-    task: int,
-    thread: int,
-    experts: Array,
-    token_gates: Array,
-    slots: Array,
-    tokens: Array,
-    offsets: Array,
+    task: int, thread: int, experts: Array, token_gates: Array, slots: Array, tokens: Array, offsets: Array,
     gates: Array,
-) -> None:
+) -> None:  # fmt: skip
     """A counting sort, as one task. offsets[e + 1] starts as expert e's first slot and is advanced to its end."""
     for i in range(len(offsets)):
         offsets[i] = 0
@@ -59,14 +53,9 @@ def _sort(
 
 @kernel
 def _backward(
-    task: int,
-    thread: int,
-    dgates: Array,
-    routing: tuple[Array, Array, Array, Array, bool],
-    loss: tuple[Array, int, float, float],
-    dlogits: Array,
-    scratch: Array,
-) -> None:
+    task: int, thread: int, dgates: Array, routing: tuple[Array, Array, Array, Array, bool],
+    loss: tuple[Array, int, float, float], dlogits: Array, scratch: Array,
+) -> None:  # fmt: skip
     """One sequence a task, since the balance loss is by sequence."""
     logits, experts, slots, gates, renormalise = routing
     targets, seq_len, balance, z = loss

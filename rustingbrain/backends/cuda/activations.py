@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from triton.language import constexpr
 
+from ..base import Backend
 from ..operands import Array
-from ..portable import PortableBackend
 from .elementwise import one_minus_exp, sigmoid
 from .launch import TritonBackend, load_float32, my_tile, row_tile
 
@@ -91,7 +91,7 @@ def _tile(width: int, name: str) -> dict:
 
 def activate(backend: TritonBackend, z: Array, name: str) -> Array:
     if name == "linear" or (name == "softmax" and z.shape[1] > MAX_WHOLE_ROW):
-        return PortableBackend.activate(backend, z, name)
+        return Backend.activate(backend, z, name)
     y = backend.empty(z.shape, z.dtype)
     backend.launch_tiles(_activate, z.shape, z, y, NAME=name, **_tile(z.shape[1], name))
     return y
@@ -99,7 +99,7 @@ def activate(backend: TritonBackend, z: Array, name: str) -> Array:
 
 def activate_backward(backend: TritonBackend, dy: Array, z: Array, y: Array, name: str) -> Array:
     if name == "linear" or (name == "softmax" and z.shape[1] > MAX_WHOLE_ROW):
-        return PortableBackend.activate_backward(backend, dy, z, y, name)
+        return Backend.activate_backward(backend, dy, z, y, name)
     dz = backend.empty(z.shape, z.dtype)
     backend.launch_tiles(_activate_backward, z.shape, dy, z, y, dz, NAME=name, **_tile(z.shape[1], name))
     return dz
@@ -110,7 +110,7 @@ def row_loss(
 ) -> Array:
     width = x.shape[1]
     if width > MAX_WHOLE_ROW:
-        return PortableBackend.row_loss(backend, name, x, targets, weights, losses)
+        return Backend.row_loss(backend, name, x, targets, weights, losses)
     dx = backend.empty(x.shape, x.dtype)
     backend.launch_tiles(_row_loss, x.shape, x, targets, weights, losses, dx, NAME=name, **row_tile(width, width))
     return dx

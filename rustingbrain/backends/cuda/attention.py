@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from ..base import NumpyBackend
 from ..operands import BFLOAT16, FLOAT32, Array, DType, Heads
-from ..portable import NumpyBackend
 from ..portable import attention as portable
 from . import flash
 from .launch import Tile, TritonBackend, cdiv, power_of_two

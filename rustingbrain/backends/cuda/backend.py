@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from ..base import Backend
 from ..operands import FLOAT32, Array, DType, accumulation_dtype
-from ..portable import PortableBackend
 from .datasheet import peak_flops
 from .device import Device
 from .footprint import CupyFootprint
@@ -18,7 +18,7 @@ from .replay import Replay
 OLDEST_BFLOAT16 = 80
 
 
-class CupyBackend(PortableBackend):
+class CupyBackend(Backend):
     """The backend "cupy". Given a reason `instead_of_triton`, it stands in for "cuda", in float32."""
 
     name = "cupy"

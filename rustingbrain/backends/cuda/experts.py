@@ -39,21 +39,10 @@ SAMPLE_OFFSETS = np.array([0, 137, 137, 150], np.int32)
 
 @triton.jit
 def _matmul(
-    x,
-    weight,
-    y,
-    offsets,
-    gather,
-    scatter,
-    n_experts,
-    INNER: constexpr,
-    OUTER: constexpr,
-    TRANSPOSE: constexpr,
-    EXPERTS: constexpr,
-    M: constexpr,
-    N: constexpr,
+    x, weight, y, offsets, gather, scatter, n_experts,
+    INNER: constexpr, OUTER: constexpr, TRANSPOSE: constexpr, EXPERTS: constexpr, M: constexpr, N: constexpr,
     K: constexpr,
-):
+):  # fmt: skip
     """y[scatter[slot]] = x[gather[slot]] @ its expert's matrix, or that transposed. An index of None is the slot."""
     # Neighbouring programs share their rows of x. Tiles of rows are numbered through all experts.
     tile, column = tl.program_id(0) // tl.cdiv(OUTER, N), tl.program_id(0) % tl.cdiv(OUTER, N) * N + tl.arange(0, N)
@@ -76,19 +65,9 @@ def _matmul(
 
 @triton.jit
 def _weight_gradient(
-    dy,
-    x,
-    dweight,
-    offsets,
-    dy_rows,
-    x_rows,
-    OVERWRITE: constexpr,
-    OUT: constexpr,
-    IN: constexpr,
-    M: constexpr,
-    N: constexpr,
-    K: constexpr,
-):
+    dy, x, dweight, offsets, dy_rows, x_rows,
+    OVERWRITE: constexpr, OUT: constexpr, IN: constexpr, M: constexpr, N: constexpr, K: constexpr,
+):  # fmt: skip
     """dweight[expert] += dy[dy_rows[slots]].T @ x[x_rows[slots]]. One program owns each tile of the result."""
     expert = tl.program_id(2)
     first, stop = tl.load(offsets + expert), tl.load(offsets + expert + 1)

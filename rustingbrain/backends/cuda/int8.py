@@ -38,22 +38,9 @@ def _expanded(codes, scales, rows, present, start, INNER, N, K):
 
 @triton.jit
 def few_rows(
-    x,
-    weight,
-    scales,
-    y,
-    offsets,
-    gather,
-    scatter,
-    count,
-    INNER: constexpr,
-    OUTER: constexpr,
-    STRIDE: constexpr,
-    EXPERTS: constexpr,
-    M: constexpr,
-    N: constexpr,
-    K: constexpr,
-):
+    x, weight, scales, y, offsets, gather, scatter, count,
+    INNER: constexpr, OUTER: constexpr, STRIDE: constexpr, EXPERTS: constexpr, M: constexpr, N: constexpr, K: constexpr,
+):  # fmt: skip
     """y[scatter[slot]] = x[gather[slot]] @ its expert's matrix.T, for `count` experts; without offsets, `count` rows.
 
     The result is held transposed, so that the weights are the operand which tensor cores take from registers.

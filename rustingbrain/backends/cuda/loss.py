@@ -22,16 +22,9 @@ def _logits(at, row, column, n_rows, VOCAB, WIDTH):
 
 @triton.jit
 def _cross_entropy(
-    logits,
-    targets,
-    losses,
-    n_rows,
-    VOCAB: constexpr,
-    GRADIENT: constexpr,
-    WIDTH: constexpr,
-    ROWS: constexpr,
-    BLOCK: constexpr,
-):
+    logits, targets, losses, n_rows,
+    VOCAB: constexpr, GRADIENT: constexpr, WIDTH: constexpr, ROWS: constexpr, BLOCK: constexpr,
+):  # fmt: skip
     row, first_columns, _ = my_tile(n_rows, WIDTH, ROWS, BLOCK)
     peak, total = tl.full([ROWS, 1], -1e30, tl.float32), tl.zeros([ROWS, 1], tl.float32)
     for start in range(0, VOCAB, BLOCK):

@@ -79,16 +79,9 @@ def _polynomial(grams, squares, SIDE: constexpr, SIZE: constexpr):
 
 @triton.jit
 def _gram(
-    x,
-    out,
-    POLYNOMIAL: constexpr,
-    TALL: constexpr,
-    SIDE: constexpr,
-    INNER: constexpr,
-    M: constexpr,
-    N: constexpr,
-    K: constexpr,
-):
+    x, out,
+    POLYNOMIAL: constexpr, TALL: constexpr, SIDE: constexpr, INNER: constexpr, M: constexpr, N: constexpr, K: constexpr,
+):  # fmt: skip
     """x x.T for each matrix, or x.T x if it is TALL. With POLYNOMIAL, x is a Gram matrix G, and out is a + b G + c G G.
 
     The programs below the diagonal also write the tiles above it.

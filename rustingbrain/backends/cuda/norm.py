@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 from triton.language import constexpr
 
+from ..base import NumpyBackend
 from ..operands import FLOAT32, Array
-from ..portable import NumpyBackend
 from .launch import TritonBackend, cdiv, load_float32, my_tile, row_tile
 from .tuner import Sample, random_array
 

@@ -13,7 +13,6 @@ from triton.language import constexpr
 from ..base import Backend
 from ..operands import E5M2, Array, Float8, Heads, NormRope, NormRopeGradients, Scale
 from ..overrides import runs
-from ..portable import PortableBackend
 from .float8 import empty_float8, outputs, store_float8, to_float8
 from .launch import TILE_ELEMENTS, TritonBackend, cdiv, load_float32, power_of_two
 from .norm import rms_norm, rms_norm_backward
@@ -153,7 +152,7 @@ def _norm_and_angles(op: NormRope) -> tuple[Any, ...]:
 
 def norm_rope(backend: TritonBackend, qkv: Array, op: NormRope, keep: bool) -> Array | None:
     if not runs(backend, rope, rms_norm):
-        return PortableBackend.norm_rope(backend, qkv, op, keep)
+        return Backend.norm_rope(backend, qkv, op, keep)
     rows, options = len(qkv), _options(op.heads, with_values=op.bias is not None)
     kept = backend.empty((rows, op.heads.q_width + op.heads.kv_width), qkv.dtype) if op.gains and keep else None
     grid = (cdiv(rows, options["ROWS"]) * options["COVERED"],)
@@ -167,7 +166,7 @@ def norm_rope_backward(
     if runs(backend, rope, rms_norm_backward):
         _launch_backward(backend, dqkv, kept, op, gradients, None)
     else:
-        PortableBackend.norm_rope_backward(backend, dqkv, kept, op, gradients)
+        Backend.norm_rope_backward(backend, dqkv, kept, op, gradients)
 
 
 def norm_rope_backward_float8(

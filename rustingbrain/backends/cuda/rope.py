@@ -12,20 +12,9 @@ from .launch import TritonBackend, load_float32, my_tile
 
 @triton.jit
 def _rope(
-    qkv,
-    positions,
-    table,
-    sign,
-    cache,
-    capacity,
-    n_rows,
-    HEADS: constexpr,
-    KV_HEADS: constexpr,
-    HALF: constexpr,
-    WIDTH: constexpr,
-    ROWS: constexpr,
-    BLOCK: constexpr,
-):
+    qkv, positions, table, sign, cache, capacity, n_rows,
+    HEADS: constexpr, KV_HEADS: constexpr, HALF: constexpr, WIDTH: constexpr, ROWS: constexpr, BLOCK: constexpr,
+):  # fmt: skip
     """A column of the tile is one pair of a head. With a cache, values pass through as pairs that do not turn."""
     row, pair, inside = my_tile(n_rows, WIDTH, ROWS, BLOCK)
     head, position = pair // HALF, tl.load(positions + row, row < n_rows, other=0).to(tl.int64)
@@ -48,17 +37,9 @@ def _rope(
 
 @triton.jit
 def _store_kv(
-    qkv,
-    positions,
-    cache,
-    seq_len,
-    capacity,
-    n_rows,
-    Q_WIDTH: constexpr,
-    WIDTH: constexpr,
-    ROWS: constexpr,
-    BLOCK: constexpr,
-):
+    qkv, positions, cache, seq_len, capacity, n_rows,
+    Q_WIDTH: constexpr, WIDTH: constexpr, ROWS: constexpr, BLOCK: constexpr,
+):  # fmt: skip
     row, column, inside = my_tile(n_rows, WIDTH, ROWS, BLOCK)
     entry = row // seq_len * capacity + tl.load(positions + row, row < n_rows, other=0)
     tl.store(cache + entry * WIDTH + column, tl.load(qkv + row * (Q_WIDTH + WIDTH) + Q_WIDTH + column, inside), inside)

@@ -67,21 +67,9 @@ def _my_tokens(logits, experts, n_tokens, K, WIDTH, ROWS, BLOCK):
 
 @triton.jit
 def _place(
-    logits,
-    experts,
-    earlier,
-    totals,
-    slots,
-    tokens,
-    offsets,
-    gates,
-    n_tokens,
-    RENORMALISE: constexpr,
-    K: constexpr,
-    WIDTH: constexpr,
-    ROWS: constexpr,
-    BLOCK: constexpr,
-):
+    logits, experts, earlier, totals, slots, tokens, offsets, gates, n_tokens,
+    RENORMALISE: constexpr, K: constexpr, WIDTH: constexpr, ROWS: constexpr, BLOCK: constexpr,
+):  # fmt: skip
     token, expert, _, choices, gate, _ = _my_tokens(logits, experts, n_tokens, K, WIDTH, ROWS, BLOCK)
     total = tl.load(totals + expert, expert < WIDTH, other=0)
     ends = tl.cumsum(total, 1)
@@ -114,24 +102,9 @@ def _shares(experts, targets, shares, seq_len, K: constexpr, WIDTH: constexpr, R
 
 @triton.jit
 def _route_backward(
-    dgates,
-    logits,
-    experts,
-    slots,
-    gates,
-    dlogits,
-    targets,
-    shares,
-    seq_len,
-    balance,
-    z,
-    n_tokens,
-    RENORMALISE: constexpr,
-    K: constexpr,
-    WIDTH: constexpr,
-    ROWS: constexpr,
-    BLOCK: constexpr,
-):
+    dgates, logits, experts, slots, gates, dlogits, targets, shares, seq_len, balance, z, n_tokens,
+    RENORMALISE: constexpr, K: constexpr, WIDTH: constexpr, ROWS: constexpr, BLOCK: constexpr,
+):  # fmt: skip
     token, expert, inside, choices, probabilities, lse = _my_tokens(logits, experts, n_tokens, K, WIDTH, ROWS, BLOCK)
     slot = tl.load(slots + token * K + choices, choices >= 0, other=0)
     gate = load_float32(gates + slot, choices >= 0)

@@ -7,8 +7,8 @@ from functools import partial
 
 import numpy as np
 
+from ..base import NumpyBackend
 from ..operands import BFLOAT16, E4M3, FLOAT32, Array, DType, Float8, Scale, Slot
-from ..portable import NumpyBackend
 from .cublaslt import Layout, Problem, is_aligned
 from .device import KernelError, Matrices
 from .gemm import described, gemm

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..portable import NumpyBackend
+from ..base import NumpyBackend
 from . import comparison
 from .backend import CupyBackend
 from .cache import cache_path, read_entries, store_entry

@@ -5,12 +5,15 @@ keys and values are never repeated.
 """
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..base import Backend
 from ..operands import Array, Heads, accumulation_dtype
 from .loss import softmax
+
+if TYPE_CHECKING:
+    from ..base import Backend
 
 BLOCK = 128
 """Queries at a time, so that memory grows linearly with the sequence."""
@@ -42,8 +45,13 @@ def _blocks(heads: Heads, seq_len: int) -> Iterator[tuple[slice, slice]]:
 
 
 def attention(
-    backend: Backend, qkv: Array, heads: Heads, seq_len: int, reach: Array | None = None
+    backend: "Backend", qkv: Array, heads: Heads, seq_len: int, reach: Array | None = None
 ) -> tuple[Array, Array]:
+    """Causal softmax(q k.T / sqrt(head_dim)) v, [rows, q_width].
+
+    Also returns the scores' logsumexp, wide [batch, n_heads, seq_len], for the backward. reach, int32 [rows], is
+    for heads without a window: a key is seen by its own row and by so many of those that follow in its sequence.
+    """
     xp = backend.xp
     q, k, v = _split(qkv, heads, seq_len)
     y, lse = xp.empty(q.shape, qkv.dtype), xp.empty(q.shape[:4], accumulation_dtype(qkv.dtype))
@@ -55,7 +63,7 @@ def attention(
 
 
 def attention_backward(
-    backend: Backend,
+    backend: "Backend",
     dy: Array,
     qkv: Array,
     y: Array,
@@ -84,7 +92,8 @@ def attention_backward(
     return dqkv.astype(qkv.dtype, order="C", copy=False)
 
 
-def cached_attention(backend: Backend, qkv: Array, positions: Array, cache: Array, heads: Heads) -> Array:
+def cached_attention(backend: "Backend", qkv: Array, positions: Array, cache: Array, heads: Heads) -> Array:
+    """Attention for one row a sequence, over the cache up to its position. Later entries are finite junk."""
     capacity, kv = cache.shape[1], cache.reshape(-1, 2 * heads.kv_width)
     k, v = _by_head(kv[:, : heads.kv_width], heads, capacity), _by_head(kv[:, heads.kv_width :], heads, capacity)
     distance = positions[:, None, None, None] - backend.xp.arange(capacity)
@@ -92,7 +101,7 @@ def cached_attention(backend: Backend, qkv: Array, positions: Array, cache: Arra
     return _by_row(y).astype(qkv.dtype, order="C", copy=False)
 
 
-def _distance(backend: Backend, rows: slice, keys: slice, reach: Array | None, seq_len: int) -> Array:
+def _distance(backend: "Backend", rows: slice, keys: slice, reach: Array | None, seq_len: int) -> Array:
     """How far each key lies back. One that does not reach a query counts as lying ahead of it."""
     distance = backend.xp.arange(rows.start, rows.stop)[:, None] - backend.xp.arange(keys.start, keys.stop)
     if reach is None:
@@ -100,14 +109,14 @@ def _distance(backend: Backend, rows: slice, keys: slice, reach: Array | None, s
     return backend.xp.where(distance <= reach.reshape(-1, 1, 1, seq_len)[..., keys], distance, -1)
 
 
-def _scores(backend: Backend, q: Array, k: Array, distance: Array, heads: Heads) -> Array:
+def _scores(backend: "Backend", q: Array, k: Array, distance: Array, heads: Heads) -> Array:
     """[batch, kv head, query, group, key]. distance [..., query, key] is how far each key lies back."""
     scores = backend.matmul(_matrices(q), k[:, :, :, 0].swapaxes(2, 3)).reshape(*q.shape[:4], -1)
     seen = (distance >= 0) if heads.window is None else (distance >= 0) & (distance < heads.window)
     return backend.xp.where(seen[..., None, :], scores * heads.head_dim**-0.5, scores.dtype.type(-np.inf))
 
 
-def _attend(backend: Backend, q: Array, k: Array, v: Array, distance: Array, heads: Heads) -> tuple[Array, Array]:
+def _attend(backend: "Backend", q: Array, k: Array, v: Array, distance: Array, heads: Heads) -> tuple[Array, Array]:
     weights, lse = softmax(backend.xp, _scores(backend, q, k, distance, heads))
     y = backend.matmul(_matrices(weights).astype(q.dtype, copy=False), v[:, :, :, 0])
     return y.reshape(q.shape), lse[..., 0]

@@ -1,10 +1,14 @@
 """Addition, activations, SwiGLU and dropout."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
-from ..base import Backend
 from ..operands import Array
 from .loss import sigmoid, softmax
+
+if TYPE_CHECKING:
+    from ..base import Backend
 
 DROPOUT_BITS = 24
 
@@ -21,11 +25,13 @@ def dropout_threshold(rate: float) -> int:
     return round(rate * (1 << DROPOUT_BITS))
 
 
-def add(backend: Backend, a: Array, b: Array) -> Array:
+def add(backend: "Backend", a: Array, b: Array) -> Array:
+    """a + b, of one shape and type."""
     return (backend.widen(a) + backend.widen(b)).astype(a.dtype, copy=False)
 
 
-def activate(backend: Backend, z: Array, name: str) -> Array:
+def activate(backend: "Backend", z: Array, name: str) -> Array:
+    """One of ACTIVATIONS. "linear" returns z itself."""
     if name == "linear":
         return z
     xp, wide = backend.xp, backend.widen(z)
@@ -40,7 +46,7 @@ def activate(backend: Backend, z: Array, name: str) -> Array:
     return y.astype(z.dtype, copy=False)
 
 
-def activate_backward(backend: Backend, dy: Array, z: Array, y: Array, name: str) -> Array:
+def activate_backward(backend: "Backend", dy: Array, z: Array, y: Array, name: str) -> Array:
     if name == "linear":
         return dy
     dy, y = backend.widen(dy), backend.widen(y)
@@ -57,7 +63,8 @@ def activate_backward(backend: Backend, dy: Array, z: Array, y: Array, name: str
     return dz.astype(z.dtype, copy=False)
 
 
-def swiglu(backend: Backend, gate_up: Array, row_scale: Array | None = None) -> Array:
+def swiglu(backend: "Backend", gate_up: Array, row_scale: Array | None = None) -> Array:
+    """silu(gate) * up, for the two halves of [rows, 2 * hidden], times the wide row_scale [rows]."""
     gate, up, opening = _gate_up_sigmoid(backend, gate_up)
     y = gate * opening * up
     if row_scale is not None:
@@ -65,7 +72,10 @@ def swiglu(backend: Backend, gate_up: Array, row_scale: Array | None = None) -> 
     return y.astype(gate_up.dtype, copy=False)
 
 
-def swiglu_backward(backend: Backend, dy: Array, gate_up: Array, row_scale: Array | None) -> tuple[Array, Array | None]:
+def swiglu_backward(
+    backend: "Backend", dy: Array, gate_up: Array, row_scale: Array | None
+) -> tuple[Array, Array | None]:
+    """The gradients of gate_up and row_scale."""
     gate, up, opening = _gate_up_sigmoid(backend, gate_up)
     dy, silu, drow_scale = backend.widen(dy), gate * opening, None
     if row_scale is not None:
@@ -75,13 +85,17 @@ def swiglu_backward(backend: Backend, dy: Array, gate_up: Array, row_scale: Arra
     return backend.xp.concatenate([dgate, dy * silu], axis=1).astype(gate_up.dtype, copy=False), drow_scale
 
 
-def _gate_up_sigmoid(backend: Backend, gate_up: Array) -> tuple[Array, Array, Array]:
+def _gate_up_sigmoid(backend: "Backend", gate_up: Array) -> tuple[Array, Array, Array]:
     wide, hidden = backend.widen(gate_up), gate_up.shape[1] // 2
     gate = wide[:, :hidden]
     return gate, wide[:, hidden:], sigmoid(backend.xp, gate)
 
 
-def dropout(backend: Backend, x: Array, rate: float, key: Array, site: int, first_row: int) -> Array:
+def dropout(backend: "Backend", x: Array, rate: float, key: Array, site: int, first_row: int) -> Array:
+    """Zeroes a share `rate` of x and scales up the rest. It is its own backward.
+
+    The mask is a hash of key (int32 [1]), site, first_row + row and column, the same on every backend.
+    """
     xp = backend.xp
     rows = xp.arange(first_row, first_row + len(x), dtype=np.uint32)
     columns = xp.arange(x.shape[1], dtype=np.uint32)

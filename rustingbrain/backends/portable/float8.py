@@ -1,4 +1,8 @@
-"""FP8 by lookup tables. This defines the numerics of precision="float8", and is no faster than float32."""
+"""FP8 by lookup tables. This defines the numerics of precision="float8", and is no faster than float32.
+
+A value is rounded to bfloat16, divided by the scale, and rounded to the nearest finite code; NaN stays NaN. Each kernel
+that writes codes also raises the AMAX of their scale.
+"""
 
 from functools import cache
 from typing import TYPE_CHECKING
@@ -9,7 +13,7 @@ import numpy as np
 from ..operands import BFLOAT16, FLOAT8_MULTIPLE, FLOAT32, Array, DType, Float8, Scale, Slot
 
 if TYPE_CHECKING:
-    from . import PortableBackend
+    from ..base import Backend
 
 FADE = 7 / 8
 """What is left of RECENT_AMAX after a step."""
@@ -27,13 +31,13 @@ def _host_tables(dtype: DType) -> tuple[np.ndarray, np.ndarray]:
     return codes, np.arange(256, dtype=np.uint8).view(dtype).astype(FLOAT32)
 
 
-def _tables(backend: "PortableBackend", dtype: DType) -> list[Array]:
+def _tables(backend: "Backend", dtype: DType) -> list[Array]:
     if dtype not in backend.float8_tables:
         backend.float8_tables[dtype] = [backend.borrow(table) for table in _host_tables(dtype)]
     return backend.float8_tables[dtype]
 
 
-def to_float8(backend: "PortableBackend", x: Array, scale: Scale) -> Float8:
+def to_float8(backend: "Backend", x: Array, scale: Scale) -> Float8:
     xp, slot = backend.xp, scale.slot
     rounded = x.astype(BFLOAT16, copy=False).astype(FLOAT32)
     slot[Slot.AMAX] = xp.maximum(slot[Slot.AMAX], xp.abs(rounded).max())
@@ -46,17 +50,19 @@ def to_float8(backend: "PortableBackend", x: Array, scale: Scale) -> Float8:
     return Float8(codes, scale, transposed)
 
 
-def from_float8(backend: "PortableBackend", x: Float8, dtype: DType) -> Array:
+def from_float8(backend: "Backend", x: Float8, dtype: DType) -> Array:
     values = _tables(backend, x.scale.dtype)[1] * x.scale.slot[Slot.SCALE]
     return values.astype(dtype).take(x.codes.view(np.uint8))
 
 
-def float8_matmul(backend: "PortableBackend", a: Float8, b: Float8, out: Array, add: bool) -> None:
+def float8_matmul(backend: "Backend", a: Float8, b: Float8, out: Array, add: bool) -> None:
+    """out = a @ b.T, plus what it held if `add`. b is E4M3, and out is wide or bfloat16."""
     product = backend.matmul(backend.from_float8(a, FLOAT32), backend.from_float8(b, FLOAT32).T)
     out[...] = backend.widen(out) + product if add else product
 
 
-def update_scales(backend: "PortableBackend", slots: Array) -> None:
+def update_scales(backend: "Backend", slots: Array) -> None:
+    """For float32 [n, len(Slot)]: sets each SCALE for the next step, and resets AMAX."""
     xp, amax = backend.xp, slots[:, Slot.AMAX]
     recent = xp.maximum(slots[:, Slot.RECENT_AMAX] * np.float32(FADE), xp.where(xp.isfinite(amax), amax, 0))
     least = xp.clip(recent * slots[:, Slot.HEADROOM], SMALLEST_SCALE, LARGEST_SCALE).astype(FLOAT32)

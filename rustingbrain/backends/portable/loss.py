@@ -1,9 +1,11 @@
 """Losses."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..base import Backend
 from ..operands import Array
+
+if TYPE_CHECKING:
+    from ..base import Backend
 
 
 def sigmoid(xp: Any, z: Array) -> Array:
@@ -18,7 +20,11 @@ def softmax(xp: Any, scores: Array) -> tuple[Array, Array]:
     return weights / total, peak + xp.log(total)
 
 
-def cross_entropy(backend: Backend, logits: Array, targets: Array, losses: Array, gradient: bool) -> None:
+def cross_entropy(backend: "Backend", logits: Array, targets: Array, losses: Array, gradient: bool) -> None:
+    """Writes each row's loss to the wide losses [rows] and, if asked, their gradient over the logits.
+
+    Both are zero for an ignored target.
+    """
     xp, wide = backend.xp, backend.widen(logits)
     real, chosen = targets >= 0, (xp.arange(len(logits)), xp.maximum(targets, 0))
     probabilities, lse = softmax(xp, wide)
@@ -28,7 +34,12 @@ def cross_entropy(backend: Backend, logits: Array, targets: Array, losses: Array
         logits[...] = xp.where(real[:, None], probabilities, 0)
 
 
-def row_loss(backend: Backend, name: str, x: Array, targets: Array, weights: Array | None, losses: Array) -> Array:
+def row_loss(backend: "Backend", name: str, x: Array, targets: Array, weights: Array | None, losses: Array) -> Array:
+    """Writes one of LOSSES, times weights [rows], to losses [rows]. Returns the gradient of their sum, in x's type.
+
+    targets are wide and shaped like x. "mse" compares x itself; the cross-entropies take x as logits. "mse" and
+    "binary_cross_entropy" are means over the columns.
+    """
     xp, wide = backend.xp, backend.widen(x)
     if name == "cross_entropy":
         probabilities, lse = softmax(xp, wide)

@@ -1,13 +1,21 @@
 """Which experts each token goes to."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
-from ..base import Backend
 from ..operands import Array, DType, RouterLoss, Routing
 from .loss import softmax
 
+if TYPE_CHECKING:
+    from ..base import Backend
 
-def route(backend: Backend, logits: Array, k: int, renormalise: bool) -> Routing:
+
+def route(backend: "Backend", logits: Array, k: int, renormalise: bool) -> Routing:
+    """Each token's k largest wide logits, ties to the lower index, gated by the softmax over all experts.
+
+    Indices stay in range even for logits that are not finite.
+    """
     xp = backend.xp
     n_tokens, n_experts = logits.shape
     experts = xp.argsort(-logits, axis=1, kind="stable")[:, :k].astype(np.int32, order="C")
@@ -22,7 +30,8 @@ def route(backend: Backend, logits: Array, k: int, renormalise: bool) -> Routing
     return Routing(logits, experts, slots.reshape(n_tokens, k), tokens, offsets, gates.ravel()[order], renormalise)
 
 
-def route_backward(backend: Backend, dgates: Array, routing: Routing, loss: RouterLoss | None, dtype: DType) -> Array:
+def route_backward(backend: "Backend", dgates: Array, routing: Routing, loss: RouterLoss | None, dtype: DType) -> Array:
+    """The gradient of the logits in `dtype`, that of the router's own losses included."""
     xp = backend.xp
     (n_tokens, n_experts), k = routing.logits.shape, routing.experts.shape[1]
     probabilities, lse = softmax(xp, routing.logits)

@@ -1,14 +1,22 @@
 """Draws tokens from logits."""
 
 import math
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..base import Backend
 from ..operands import BANNED, SEEN, Array, Sampling
 
+if TYPE_CHECKING:
+    from ..base import Backend
 
-def sample(backend: Backend, logits: Array, marks: Array, shares: Array, sampling: Sampling, tokens: Array) -> None:
+
+def sample(backend: "Backend", logits: Array, marks: Array, shares: Array, sampling: Sampling, tokens: Array) -> None:
+    """Draws tokens, int32 [rows], from wide logits [rows, vocab], and marks them SEEN in marks, int8 like logits.
+
+    A token is the first id at which the probabilities so far sum to more than the row's share, wide and below 1.
+    It is -1 if the logit of an id that is not BANNED is not finite.
+    """
     xp, penalty, wide = backend.xp, sampling.repetition_penalty, logits.dtype.type
     with np.errstate(all="ignore"):
         scores = xp.where(marks == SEEN, xp.where(logits > 0, logits / penalty, logits * penalty), logits)
@@ -23,7 +31,7 @@ def sample(backend: Backend, logits: Array, marks: Array, shares: Array, samplin
     marks[...] = xp.where(xp.arange(marks.shape[1]) == tokens[:, None], np.int8(SEEN), marks)
 
 
-def _weights(backend: Backend, gaps: Array, sampling: Sampling) -> Array:
+def _weights(backend: "Backend", gaps: Array, sampling: Sampling) -> Array:
     """Proportional to the probabilities, from how far each score lies below the highest."""
     xp, zero, top_k = backend.xp, gaps.dtype.type(0), sampling.top_k
     weights = xp.exp(gaps * -sampling.sharpness)

@@ -1,14 +1,21 @@
-"""Gradient clipping and the optimisers. Decisions are array operations, so nothing is read from the device."""
+"""Gradient clipping and the optimisers. Decisions are array operations, so nothing is read from the device.
+
+An update leaves flat.accumulated zero and flat.rounded current, and changes nothing else if it is skipped. Moments are
+float32 or bfloat16. The latter are rounded up or down by a hash of the number of updates and of the element's place,
+the same on every backend, so that changes below half a unit in the last place add up on average.
+"""
 
 import math
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..base import Backend
 from ..operands import BFLOAT16, FLOAT32, Array, Control, DType, Flat, Stack, Status, accumulation_dtype
 from .elementwise import mix
+
+if TYPE_CHECKING:
+    from ..base import Backend
 
 CLIP_EPS = 1e-6
 PIECE = 1 << 22
@@ -35,7 +42,8 @@ def _pieces(size: int) -> Iterator[slice]:
     return (slice(start, start + PIECE) for start in range(0, size, PIECE))
 
 
-def clip_gradient(backend: Backend, gradients: Array, controls: Array, status: Array, max_norm: float) -> None:
+def clip_gradient(backend: "Backend", gradients: Array, controls: Array, status: Array, max_norm: float) -> None:
+    """Takes the gradient's norm and updates `status`. A norm that is not finite skips the update."""
     xp, scale = backend.xp, controls[Control.GRADIENT_SCALE]
     with np.errstate(over="ignore"):
         norm = xp.sqrt(sum(xp.square(gradients[at]).sum() for at in _pieces(len(gradients)))) * scale
@@ -48,8 +56,15 @@ def clip_gradient(backend: Backend, gradients: Array, controls: Array, status: A
 
 
 def sgd(
-    backend: Backend, flat: Flat, velocity: Array | None, controls: Array, status: Array, momentum: float, decay: float
+    backend: "Backend",
+    flat: Flat,
+    velocity: Array | None,
+    controls: Array,
+    status: Array,
+    momentum: float,
+    decay: float,
 ) -> None:
+    """velocity = momentum * velocity + gradient; value -= lr * (velocity + decay * value)."""
     for at in _pieces(len(flat.values)):
         part = flat.part(at.start, at.stop)
         direction = _clipped(backend, part, status)
@@ -59,7 +74,7 @@ def sgd(
 
 
 def adamw(
-    backend: Backend,
+    backend: "Backend",
     flat: Flat,
     moments: tuple[Array, Array],
     controls: Array,
@@ -68,6 +83,7 @@ def adamw(
     eps: float,
     decay: float,
 ) -> None:
+    """Adam with bias correction and decoupled weight decay."""
     # In float32, 1 - 0.999 ** 1 has only four good digits.
     updates = backend.xp.maximum(status[Status.UPDATES], 1).astype(np.float64)
     first, second = ((1 - beta**updates).astype(status.dtype) for beta in betas)
@@ -80,7 +96,7 @@ def adamw(
 
 
 def muon(
-    backend: Backend,
+    backend: "Backend",
     flat: Flat,
     mean: Array,
     stack: Stack,
@@ -89,6 +105,7 @@ def muon(
     momentum: float,
     decay: float,
 ) -> None:
+    """For the stack's matrices alone: each moves along its Nesterov momentum, orthogonalised by Newton-Schulz."""
     xp, size = backend.xp, stack.rows * stack.columns
     parts = [flat.part(start, start + size) for start in stack.starts]
     x = backend.empty((len(parts), size), stack.dtype)
@@ -108,17 +125,18 @@ def muon(
         _descend(backend, part, muon_scale(stack) * backend.widen(x[i]).ravel(), controls, status, decay)
 
 
-def update_bytes(backend: Backend, size: int, stacks: Collection[tuple[int, int, int]], dtype: DType) -> int:
+def update_bytes(backend: "Backend", size: int, stacks: Collection[tuple[int, int, int]], dtype: DType) -> int:
+    """The scratch of an update of `size` elements, by Muon if they lie in stacks (count, rows, columns)."""
     at_a_time = max((math.prod(shape) for shape in stacks), default=min(size, PIECE))
     return 7 * at_a_time * accumulation_dtype(dtype).itemsize
 
 
-def _clipped(backend: Backend, flat: Flat, status: Array) -> Array:
+def _clipped(backend: "Backend", flat: Flat, status: Array) -> Array:
     return backend.xp.where(status[Status.SKIPPED_IN_A_ROW] == 0, flat.gradients, 0) * status[Status.FACTOR]
 
 
 def _advanced(
-    backend: Backend, moment: Array, keep: float, fresh: Array, flat: Flat, status: Array, shift: int = 0
+    backend: "Backend", moment: Array, keep: float, fresh: Array, flat: Flat, status: Array, shift: int = 0
 ) -> Array:
     """keep * moment + fresh, which is also stored."""
     value = stored = keep * moment.astype(fresh.dtype, copy=False) + fresh
@@ -129,11 +147,11 @@ def _advanced(
     return value
 
 
-def _write_unless_skipped(backend: Backend, target: Array, value: Array, status: Array) -> None:
+def _write_unless_skipped(backend: "Backend", target: Array, value: Array, status: Array) -> None:
     target[...] = backend.xp.where(status[Status.SKIPPED_IN_A_ROW] == 0, value, target)
 
 
-def _descend(backend: Backend, flat: Flat, direction: Array, controls: Array, status: Array, decay: float) -> None:
+def _descend(backend: "Backend", flat: Flat, direction: Array, controls: Array, status: Array, decay: float) -> None:
     if flat.n_decayed:
         direction[: flat.n_decayed] += decay * flat.values[: flat.n_decayed]
     _write_unless_skipped(backend, flat.values, flat.values - controls[Control.LEARNING_RATE] * direction, status)
