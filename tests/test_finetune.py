@@ -268,3 +268,62 @@ def test_mistakes_are_refused_before_training(run, corpus):
         finetune(rb.load("base", quantize="int8"), data)
     with pytest.raises(ValueError, match=r"'epoch'.*epochs"):
         finetune("base", data, epoch=2)
+
+
+CALL = {"type": "function", "function": {"name": "pet", "arguments": '{"animal": "cat"}'}}
+CALLS = [{"messages": [*chat(f"{word} cat"), {"role": "assistant", "tool_calls": [CALL]}]} for word in WORDS]
+DROPS_CALLS = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|endoftext|>{% endfor %}{{ 'assistant: ' * add_generation_prompt }}"
+
+
+def test_a_template_that_drops_calls_is_refused_and_another_can_be_given(run, base):
+    base.tokenizer = base.tokenizer.for_chat(DROPS_CALLS)
+    base.save("base")
+    command = "finetune", "base", write("calls.jsonl", CALLS), "--out", "tuned", "--steps", 2
+    assert "--chat-template" in run(*command, code=1).err
+    run(*command, "--chat-template", "default")
+    assert "tool_call" in rb.load("tuned").tokenizer.chat_template
+    Path("own.jinja").write_text(base.tokenizer.for_chat("default").chat_template + "{# mine #}")
+    run(*command, "--overwrite", "--chat-template", "own.jinja")
+    Path("own.jinja").unlink()
+    run("finetune", "--out", "tuned", "--resume", "--steps", 3)
+    assert rb.load("tuned").tokenizer.chat_template.endswith("{# mine #}")
+
+
+def test_a_dry_run_shows_what_is_learnt_and_writes_nothing(run):
+    printed = run("finetune", "base", write("calls.jsonl", CALLS[:1]), "--out", "tuned", "--dry-run").out
+    call = '<tool_call>\n{"name": "pet", "arguments": {"animal": "cat"}}\n</tool_call>'
+    assert printed.endswith(f"User:\nthe cat\nAssistant:\n⟦{call}<|endoftext|>⟧\n")
+    assert not Path("tuned").exists()
+    assert "⟦" in finetune("base", write("a.jsonl", [{"text": "the cat sat " * 9}]), dry_run=True).preview
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_an_end_token_that_pretraining_pushed_down_is_learnt(tokenizer, corpus, tied):
+    lm = rb.TransformerLm(replace(CONFIG, tie_embeddings=tied), "cpu", "float32")
+    lm.tokenizer = tokenizer
+    lm.fit(
+        corpus, 150, batch_size=8, seq_len=32, lr=0.01, optimizer="adamw", progress=False
+    )  # one text, so no end token
+    lm.save("pretrained")
+    finetune("pretrained", PAIRS, "tuned", steps=60, lr=0.01, val_fraction=0, precision="float32")
+    finetune(data=PAIRS, out="tuned", resume=True, steps=80)
+    tuned = rb.load("tuned", "cpu", "float32")
+    assert tuned.adapter_config.tokens["embedding"] == [tokenizer.end_id]
+    assert {text.finish_reason for text in tuned.generate([x["prompt"] for x in PAIRS], 8, temperature=0)} == {"stop"}
+    wanted = tuned.logits(IDS)
+    tuned.save("merged")
+    tuned.merge_adapter()
+    for model in (tuned, rb.load("merged", "cpu", "float32")):
+        np.testing.assert_allclose(model.logits(IDS), wanted, atol=1e-4)
+    assert finetune("merged", PAIRS, steps=1).model.adapter_config.tokens == {}
+
+
+def test_a_run_of_the_first_version_resumes_on_corrected_tokens():
+    finetune("base", write("chats.jsonl", CHATS), "tuned", steps=2)
+    write("chats.jsonl", [{"system": "Be brief."} | record for record in CHATS])  # that version ignored the key
+    with pytest.raises(ValueError, match="not what"):
+        finetune(out="tuned", resume=True, steps=3)
+    progress = Path("tuned/checkpoints/step-0000002/checkpoint.json")
+    progress.write_text(progress.read_text().replace('"whole_examples": true,', ""))
+    with pytest.warns(UserWarning, match="goes on with the corrected tokens"):
+        assert finetune(out="tuned", resume=True, steps=3).history.steps == 3

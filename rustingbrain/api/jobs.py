@@ -86,6 +86,8 @@ class Finetuned:
     """The `examples` trained on, those `held_out`, and the over-long ones `truncated` or `dropped`. Empty for text."""
     rank: int = 0
     """Which of the run's processes this is."""
+    preview: str = ""
+    """After a dry run: what the data holds, and its first example as the model sees it."""
 
 
 def finetune(
@@ -96,6 +98,7 @@ def finetune(
     config: StrPath | None = None,
     resume: bool = False,
     overwrite: bool = False,
+    dry_run: bool = False,
     progress: bool = True,
     **settings: Any,
 ) -> Finetuned:
@@ -104,7 +107,7 @@ def finetune(
     `model` is a folder, a Hub name, or a TransformerLm, which is then changed in place. `data` is files of text, or
     examples in JSONL files or as dicts: {"messages": [...]} or {"prompt": ..., "completion": ...}, of which only the
     answers are learnt. `settings` are the command's flags, such as rank, alpha, targets, merge, epochs and lr. They
-    override those in the TOML file `config`.
+    override those in the TOML file `config`. A `dry_run` reads the data, fills in `preview`, and trains nothing.
     """
     paths, records = finetuning.split_data(data)
     given = collect("finetune", settings, config, paths)
@@ -118,10 +121,13 @@ def finetune(
     if "model" in given and os.path.exists(given["model"]):
         given["model"] = os.path.abspath(given["model"])
     finetuning.check_settings(given)
-    with open_run("finetune", given, out, resume, overwrite, progress) as run:
+    with open_run("finetune", given, out, resume, overwrite, progress, dry_run) as run:
         if not (model or run.config.model or run.checkpoint) or not (records or run.config.text):
             raise ValueError("Give a model and the data to tune it on; or --resume with the --out of a run.")
         lm = model if isinstance(model, TransformerLm) else finetuning.open_start(run, _language_model)
+        if dry_run:
+            counts, preview = finetuning.preview(lm, records, run)
+            return Finetuned(lm, History(), None, counts, run.world.rank, preview)
         history, counts = finetuning.tune(lm, records, run, opened_here=lm is not model)
     return Finetuned(lm, history, run.out, counts, run.world.rank)
 

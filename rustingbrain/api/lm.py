@@ -178,16 +178,24 @@ class TransformerLm(Transformer):
         gguf.write(Path(path), self, self.need_tokenizer(), type, context_length, overwrite)
 
     def add_adapter(
-        self, rank: int = LORA_RANK, alpha: float | None = None, targets: str | Iterable[str] | None = None
+        self,
+        rank: int = LORA_RANK,
+        alpha: float | None = None,
+        targets: str | Iterable[str] | None = None,
+        tokens: Iterable[int] = (),
     ) -> None:
         """Freeze the model, and add an adapter that starts by changing nothing and is scaled by alpha / rank.
 
         alpha is twice the rank by default. `targets` names projections, such as "q_proj,v_proj". By default they are
-        all those of attention and, in a model without experts, those of the feed-forward layers.
+        all those of attention and, in a model without experts, those of the feed-forward layers. The embedding's
+        and the head's rows for the ids in `tokens` train as well.
         """
         rank = whole_number("rank", rank, most=adapter_format.MAX_RANK)
         alpha = 2 * rank if alpha is None else number("alpha", alpha)
-        adapters.attach(self, AdapterConfig(rank, alpha, adapters.target_modules(self, targets)))
+        ids = sorted({whole_number("Each of tokens", i, least=0, most=self.config.vocab_size - 1) for i in tokens})
+        tables = ["embedding"] if self.config.tie_embeddings else ["embedding", "head"]
+        rows = dict.fromkeys(tables, ids) if ids else {}
+        adapters.attach(self, AdapterConfig(rank, alpha, adapters.target_modules(self, targets), tokens=rows))
 
     def load_adapter(self, path: StrPath) -> None:
         """Freeze the model, and add the adapter that `save_adapter`, `finetune` or the peft library saved there."""

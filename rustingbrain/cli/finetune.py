@@ -11,7 +11,7 @@ import rustingbrain as rb
 from ..runs.settings import NAMES
 from ..runs.signals import caller_exits
 from .options import Config, Json, Overwrite, Resume
-from .output import print_json
+from .output import print_json, print_text
 from .settings import given_flags, with_settings
 from .train import FIGURES
 
@@ -24,20 +24,23 @@ def finetune(
     config: Config = None,
     resume: Resume = False,
     overwrite: Overwrite = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Show one example as the model sees it, and stop.")] = False,
     as_json: Json = False,
     **settings: Any,
 ) -> None:
     """Fine-tune a language model on conversations, prompts with completions, or text."""
-    if out is None:
+    if out is None and not dry_run:
         raise ValueError("Give a model, the data and --out, the folder to save the result in.")
+    options: dict[str, Any] = dict(config=config, resume=resume, overwrite=overwrite, dry_run=dry_run)
     with caller_exits():
-        result = rb.finetune(
-            model, data or (), out, config=config, resume=resume, overwrite=overwrite, **given_flags(settings)
-        )
-    out = result.out or out
+        result = rb.finetune(model, data or (), out, **options, **given_flags(settings))
     lm, history = result.model, result.history
     if result.rank:
         return
+    if result.out is None:
+        print_json(result.counts | {"preview": result.preview}) if as_json else print_text(result.preview)
+        return
+    out = result.out
     if as_json:
         trained = sum(parameter.size for parameter in lm.parameters().values() if parameter.trainable)
         report = {"out": str(out), "trained_parameters": trained, "backend": lm.backend.name, "precision": lm.precision}

@@ -7,7 +7,7 @@ import json
 import math
 from collections.abc import Collection, Iterable
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,7 +29,10 @@ VERSION_KEY, NORM_KEY, BASE_KEY = "rustingbrain_format_version", "rustingbrain_b
 MAX_RANK = 4096
 
 _PREFIX, _A, _B = "base_model.model.", ".lora_A.weight", ".lora_B.weight"
-_READ = {"peft_type", "r", "lora_alpha", "use_rslora", "base_model_name_or_path", "revision"}
+_ROWS = ".token_adapter.trainable_tokens_delta"
+"""Despite its name, this tensor holds the rows themselves."""
+_TABLES = {"embedding": "model.embed_tokens", "head": "lm_head"}
+_READ = {"peft_type", "r", "lora_alpha", "use_rslora", "base_model_name_or_path", "revision", "trainable_token_indices"}
 # These choose the layers, which the tensors tell as well, or bear only on training or on an option that is refused.
 _HARMLESS = {
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "ensure_weight_tying"),
@@ -59,6 +62,8 @@ class AdapterConfig:
     modules: tuple[str, ...]
     """The names of the adapted projections."""
     rslora: bool = False
+    tokens: dict[str, list[int]] = field(default_factory=dict)
+    """By "embedding" and "head", the ids whose rows train as well. A tied head follows the embedding."""
 
     @property
     def scale(self) -> float:
@@ -177,7 +182,10 @@ def save(
         for name, (ranks, columns, _) in zip(names, layer.adapter.operands.pieces(), strict=True):
             arrays[_PREFIX + name + _A] = np.ascontiguousarray(a[ranks], np.float32)
             arrays[_PREFIX + name + _B] = np.ascontiguousarray(b[:, columns].T, np.float32)
-    fields = {
+    for table in config.tokens:
+        rows = model.backend.to_numpy(getattr(model, table).token_rows.rows.value)
+        arrays[_PREFIX + _TABLES[table] + _ROWS] = rows.astype(np.float32)
+    fields: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base,
@@ -188,6 +196,8 @@ def save(
         "bias": "none",
         "target_modules": _targets(model, config.modules),
     }
+    if config.tokens:
+        fields["trainable_token_indices"] = {short_name(_TABLES[table]): ids for table, ids in config.tokens.items()}
     metadata = {VERSION_KEY: str(FORMAT_VERSION), NORM_KEY: adapter_base.norm_digest(model), BASE_KEY: base_digest}
     # A model's files go too: left beside an adapter, they would be opened in its place.
     with replacing(folder, list(dict.fromkeys([WEIGHTS, CONFIG, *FILES]))) as staging:
@@ -235,20 +245,38 @@ def _opened(folder: Path) -> AbstractContextManager[tensors.Stored]:
     return tensors.opened([folder / WEIGHTS], f"{CONFIG} and the base model")
 
 
-def read(folder: Path, model: Transformer) -> tuple[AdapterConfig, dict[Dense, tuple[np.ndarray, np.ndarray]]]:
-    """The config, and each adapted layer's `a` and `b`."""
+def read(folder: Path, model: Transformer) -> tuple[AdapterConfig, dict[str, np.ndarray]]:
+    """The config, and the adapter's weights by the names that they will have in the model."""
     fields, path = read_fields(folder), folder / WEIGHTS
+    weights: dict[str, np.ndarray] = {}
+    rank, tokens = fields["r"], _tokens(folder / CONFIG, fields.get("trainable_token_indices"), model)
+    layer_names = {layer: name for name, layer in model.find(Dense).items()}
     with _opened(folder) as stored:
         _check_metadata(path, stored.metadata, model)
-        rank, modules = fields["r"], _modules(path, stored.homes, projections(model))
-        matrices = {
-            layer: (
-                _stacked(stored(_PREFIX + name + _A, (rank, layer.weight.shape[1])) for name in pieces),
-                _stacked(stored(_PREFIX + name + _B, (piece.width, rank)) for name, piece in pieces.items()).T,
-            )
-            for layer, pieces in by_layer(model, modules).items()
-        }
-    return AdapterConfig(rank, fields["lora_alpha"], modules, bool(fields.get("use_rslora"))), matrices
+        modules = _modules(path, [name for name in stored.homes if not name.endswith(_ROWS)], projections(model))
+        for layer, pieces in by_layer(model, modules).items():
+            a = _stacked(stored(_PREFIX + name + _A, (rank, layer.weight.shape[1])) for name in pieces)
+            b = _stacked(stored(_PREFIX + name + _B, (piece.width, rank)) for name, piece in pieces.items())
+            weights |= {f"{layer_names[layer]}.adapter.a": a, f"{layer_names[layer]}.adapter.b": b.T}
+        for table, ids in tokens.items():
+            rows = stored(_PREFIX + _TABLES[table] + _ROWS, (len(ids), model.config.d_model))
+            weights[f"{table}.token_rows.rows"] = rows.astype(np.float32)
+    return AdapterConfig(rank, fields["lora_alpha"], modules, bool(fields.get("use_rslora")), tokens), weights
+
+
+def _tokens(path: Path, given: Any, model: Transformer) -> dict[str, list[int]]:
+    """PEFT's `trainable_token_indices`: ids by layer, or a list for the embedding."""
+    by_layer = given if isinstance(given, dict) else {"embed_tokens": given} if given else {}
+    tables = {short_name(name): table for table, name in _TABLES.items()}
+    tokens = {tables.get(short_name(name), ""): ids for name, ids in by_layer.items()}
+    if model.config.tie_embeddings and tokens.get("head") == tokens.get("embedding"):
+        tokens.pop("head", None)
+    for table, ids in tokens.items():
+        known = table == "embedding" or (table == "head" and not model.config.tie_embeddings)
+        in_range = isinstance(ids, list) and all(type(i) is int and 0 <= i < model.config.vocab_size for i in ids)
+        if not (known and in_range and ids and len(set(ids)) == len(ids)):
+            raise ValueError(f"{path}: trainable_token_indices={given!r:.200} does not fit this model.")
+    return tokens
 
 
 def _stacked(matrices: Iterable[np.ndarray]) -> np.ndarray:

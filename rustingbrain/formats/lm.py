@@ -46,7 +46,7 @@ def save(
         for name, parameter in parameters.items()
         for piece, shape in pieces(name, parameter.shape, config, model_type).items()
     }
-    adapters = lora.adapters(model) if merge else {}
+    adapters = lora.additions(model) if merge else {}
     weights = (lora.merged_weight(model, parameter, adapters.get(name)) for name, parameter in parameters.items())
     arrays = (weight.astype(stored, copy=False) for weight in weights)
     section = {"config": asdict(config), "block": block, "trained": getattr(model, "training_record", None)}

@@ -49,15 +49,15 @@ def _gradient(run: Pass, parameter: Parameter) -> Array:
     return run.backend.zeros(parameter.shape, parameter.value.dtype) if gradient is None else gradient
 
 
-def adapters(model: Module) -> dict[str, Adapter]:
-    """By the name of the weight that each one adapts."""
-    return {name.removesuffix("adapter") + "weight": found for name, found in model.find(Adapter).items()}
+def additions(model: Module) -> dict[str, Adapter | TokenRows]:
+    """What an adapter adds to the model, by the name of the weight that each part adapts."""
+    found: dict[str, Adapter | TokenRows] = {**model.find(Adapter), **model.find(TokenRows)}
+    return {name.rpartition(".")[0] + ".weight": addition for name, addition in found.items()}
 
 
 def base_parameters(model: Module) -> dict[str, Parameter]:
     """The model's parameters without those of its adapters."""
-    added = {parameter for adapter in adapters(model).values() for parameter in (adapter.a, adapter.b)}
-    added |= {replacement.rows for replacement in model.find(TokenRows).values()}
+    added = {parameter for addition in additions(model).values() for parameter in addition.parameters().values()}
     return {name: parameter for name, parameter in model.parameters().items() if parameter not in added}
 
 
@@ -78,8 +78,6 @@ def merged_weight(model: Model, parameter: Parameter, adapter: Adapter | TokenRo
 
 def merged_weights(model: Model) -> Iterator[tuple[str, np.ndarray]]:
     """By name and one at a time, the weights of a model without adapters that computes the same."""
-    found = adapters(model) | {
-        name.removesuffix("token_rows") + "weight": x for name, x in model.find(TokenRows).items()
-    }
+    found = additions(model)
     for name, parameter in base_parameters(model).items():
         yield name, merged_weight(model, parameter, found.get(name))

@@ -74,7 +74,13 @@ def read_progress(checkpoint: Path, data: TrainingData, config: RunConfig) -> tu
         if history.steps != step:
             raise ValueError(f"it has {history.steps} losses for {step} steps")
 
-    if fingerprint != data.fingerprint:
+    if fingerprint != data.fingerprint and data.examples and not progress.get("whole_examples"):
+        warnings.warn(
+            f"The examples give other tokens than {checkpoint} was trained on. Version 0.1.0, which wrote it, left "
+            "parts of some examples out. The run goes on with the corrected tokens.",
+            stacklevel=1,
+        )
+    elif fingerprint != data.fingerprint:
         raise ValueError(
             f"The text is not what {checkpoint} was trained on: a file has changed, come or gone. "
             "Restore it to resume, or go on with other text by rustingbrain finetune."

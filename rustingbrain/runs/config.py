@@ -89,6 +89,7 @@ class RunConfig:
     val: Annotated[Any, "Validate on this text, and hold out none of the rest. It may be repeated."] = None
     val_fraction: Annotated[float, "The fraction of the data to hold out; 0.05 by default."] = 0.05
     text_field: Annotated[str | None, "Where the text is, in JSONL and Parquet."] = None
+    chat_template: Annotated[str | None, "In place of the model's: default, chatml or a Jinja file."] = None
     encoding: Annotated[str, "Of the text files; utf-8 by default."] = "utf-8"
 
     # The model.
@@ -133,8 +134,8 @@ class RunConfig:
         number("save_minutes", self.save_minutes)
         number("val_fraction", self.val_fraction, zero=True, below=1)
         one_of("moments", self.moments, ("float32", "bfloat16"))
-        for name, value in {"encoding": self.encoding, "text_field": self.text_field or ""}.items():
-            if not isinstance(value, str):
+        for name in ("encoding", "text_field", "chat_template"):
+            if not isinstance(value := getattr(self, name), str) and (value is not None or name == "encoding"):
                 raise ValueError(f"{name} must be a name, not {value!r}.")
         for name, flag in {"lora": self.lora, "merge": self.merge}.items():
             if flag not in (True, False):

@@ -49,6 +49,7 @@ def execute(lm: "TransformerLm", data: TrainingData, run: Run) -> History:
         say(plan.summary())
 
     facts = {"data": data.fingerprint, "machine": machine, "micro_batch_size": plan.micro_batch_size}
+    facts["whole_examples"] = True  # see read_progress
     checkpointer = Checkpointer(lm, run, config, data, history, facts, base_digest)
     checkpointer.last_loss = progress.get("val_loss")
     better = None

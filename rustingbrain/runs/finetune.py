@@ -1,22 +1,33 @@
 """Fine-tuning: opens the model to start from, and prepares it for LoRA or for training all weights."""
 
+import math
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from ..backends import choose_backend, choose_dtype
+from ..backends.operands import IGNORED
+from ..data.examples.reader import Example
+from ..formats import adapter as adapter_format
 from ..formats import checkpoints
 from ..training import adapters
+from ..training.evaluation import total_loss
 from .execute import execute
 from .history import History
 from .run import Run
 from .settings import ADAPTER, Settings
+from .training_data import TrainingData
 from .tuning_data import tuning_data
 
 if TYPE_CHECKING:
     from ..api.lm import TransformerLm
+
+N_PROBES = 4
+"""The examples on which the loss of an added token is measured."""
 
 
 def split_data(data: Any) -> tuple[list[Any], list[Any] | None]:
@@ -70,11 +81,38 @@ def tune(lm: "TransformerLm", records: list[Any] | None, run: Run, opened_here: 
     if not run.checkpoint:
         run.config = replace(run.config, seed=run.record.given.get("seed", lm.seed), n_shares=run.world.size)
     with tuning_data(run, records, lm.need_tokenizer(), lm.config) as data:
-        _prepare(lm, run, opened_here)
+        _prepare(lm, data, run, opened_here)
         return execute(lm, data, run), data.counts
 
 
-def _prepare(lm: "TransformerLm", run: Run, opened_here: bool) -> None:
+def preview(lm: "TransformerLm", records: list[Any] | None, run: Run) -> tuple[dict[str, int], str]:
+    """For a dry run: the counts of examples, and a description of the data with its first example."""
+    with tuning_data(run, records, lm.need_tokenizer(), lm.config) as data:
+        example = data.examples[0] if data.examples else Example(*(ids[0] for ids in data.batch(0)))
+        marked = example.marked(data.tokenizer, "⟦", "⟧")
+    return data.counts, f"{data.description}\nThe first example, with what is learnt in ⟦ ⟧:\n{marked}"
+
+
+def _untrained_tokens(lm: "TransformerLm", data: TrainingData) -> list[int]:
+    """The examples' added tokens, such as <|im_end|>, if the model has not learnt one that it is to write.
+
+    Such a token's row of the head has only ever been pushed down, and no adapter below it could make the token likely.
+    Its sign is a loss above that of a uniform guess.
+    """
+    added = list(data.tokenizer.inner.get_added_tokens_decoder())
+    losses: dict[int, list[float]] = {}
+    for inputs, targets in data.examples:
+        for token in np.intersect1d(targets, added).tolist():
+            if len(losses.setdefault(token, [])) < N_PROBES:
+                only_it = np.where(targets == token, token, IGNORED)
+                total, n = total_loss(lm, *lm.check_batch(inputs[None], only_it[None]))
+                losses[token].append(total / n)
+    if all(np.mean(each) <= math.log(lm.config.vocab_size) for each in losses.values()):
+        return []
+    return sorted({*losses, *(token for x in data.examples for token in np.intersect1d(x.inputs, added).tolist())})
+
+
+def _prepare(lm: "TransformerLm", data: TrainingData, run: Run, opened_here: bool) -> None:
     """Gives the model its adapter, or none."""
     config = run.config
     if not config.lora:
@@ -82,7 +120,11 @@ def _prepare(lm: "TransformerLm", run: Run, opened_here: bool) -> None:
             adapters.merge(lm)
         return
     if not lm.adapter_config:
-        lm.add_adapter(config.rank, config.alpha, config.targets)
+        if run.checkpoint:
+            tokens = adapter_format.read(run.checkpoint, lm)[0].tokens.get("embedding", [])
+        else:
+            tokens = _untrained_tokens(lm, data)
+        lm.add_adapter(config.rank, config.alpha, config.targets, run.world.broadcast(tokens))
     elif not run.checkpoint and (asked := [name for name in ADAPTER if name in run.record.given]):
         raise ValueError(f"The model has an adapter, which goes on training as it is; leave --{asked[0]} out.")
     # The exact weights stay where they are stored, and are needed only for a merged result.

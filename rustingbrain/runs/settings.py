@@ -24,19 +24,21 @@ ARCHITECTURE = ("preset", *(field.name for field in fields(LmConfig)))
 PLACEMENT = ("backend", "precision", "threads")
 ADAPTER = ("rank", "alpha", "targets")
 _NOT_FOR: dict[Kind, tuple[str, ...]] = {
-    "train": ("lora", *ADAPTER, "merge"),
-    "fit": (*ARCHITECTURE, "seed", *PLACEMENT, "lora", *ADAPTER),  # the model has these already
+    "train": ("lora", *ADAPTER, "merge", "chat_template"),
+    "fit": (*ARCHITECTURE, "seed", *PLACEMENT, "lora", *ADAPTER, "chat_template"),  # the model has these
     "finetune": (*ARCHITECTURE, "tokenizer"),
 }
 NAMES = {kind: [name for name in SCHEMA if name not in excluded] for kind, excluded in _NOT_FOR.items()}
 """The settings of each entry point."""
 
+CHAT_TEMPLATES = ("default", "chatml")
 PATHS = ("text", "val")
 CHANGEABLE = (
     *BUDGETS,
     *PLACEMENT,
     *("micro_batch_size", "recompute", "save_every", "save_minutes", "keep"),
     *PATHS,  # files may move; the data's fingerprint says whether they are still the same
+    "chat_template",  # the fingerprint covers it too
     "model",  # so may an adapter's base, which its digest identifies
 )
 """What a resumed run may be given anew. The rest shapes the result."""
@@ -53,6 +55,8 @@ def collect(kind: Kind, keywords: Mapping[str, Any], config_file: str | os.PathL
 def _cleaned(settings: Mapping[str, Any]) -> Settings:
     """Without those left at None, which only for clip_norm means something."""
     given = {name: value for name, value in settings.items() if value is not None or name == "clip_norm"}
+    if given.get("chat_template", "default") not in CHAT_TEMPLATES and isinstance(given["chat_template"], str | Path):
+        given["chat_template"] = os.path.abspath(given["chat_template"])
     return given | {name: _absolute(given[name]) for name in PATHS if name in given}
 
 
@@ -98,6 +102,8 @@ def read_toml(kind: Kind, path: Path) -> Settings:
         settings[name] = [path.parent / str(place) for place in places]
     if settings.get("tokenizer", "bpe") not in ("bpe", "byte", "char"):
         settings["tokenizer"] = path.parent / str(settings["tokenizer"])
+    if settings.get("chat_template", "default") not in CHAT_TEMPLATES:
+        settings["chat_template"] = path.parent / str(settings["chat_template"])
     if "model" in settings:
         local = path.parent / str(settings["model"])
         settings["model"] = str(local if local.exists() else settings["model"])

@@ -1,7 +1,7 @@
 """What a run needs of its data, and how a corpus of text provides it."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..data.batches import Batch, Batches, prefetched, sample_windows
 from ..data.corpus.prepare import Corpus
+from ..data.examples.reader import Example
 from ..data.tokenizer import Tokenizer
 from ..models.config import LmConfig
 from .config import RunConfig
@@ -35,6 +36,8 @@ class TrainingData:
     description: str
     counts: dict[str, int] = field(default_factory=dict)
     """How many examples were kept, held out, truncated and dropped. Empty for text."""
+    examples: Sequence[Example] = ()
+    """Those to train on."""
 
 
 def read_corpus(run: "Run", tokenizer: Any, vocab_size: int) -> Corpus:

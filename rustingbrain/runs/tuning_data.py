@@ -16,9 +16,11 @@ from ..data.examples.reader import Example, ExampleReader, split_examples
 from ..data.records import Record
 from ..data.records import records as records_in
 from ..data.tokenizer import Tokenizer
+from ..data.tokenizer.config import read_template
 from ..models.config import LmConfig
 from .config import RunConfig
 from .run import Run
+from .settings import CHAT_TEMPLATES
 from .training_data import TrainingData, corpus_data, read_corpus
 
 BYTES_SAMPLE = 256
@@ -33,6 +35,10 @@ def tuning_data(
 ) -> Iterator[TrainingData]:
     """From `records`, or else from the files in the run's config."""
     config = run.config
+    if config.chat_template in CHAT_TEMPLATES:
+        tokenizer = tokenizer.for_chat(config.chat_template)
+    elif config.chat_template and not (run.checkpoint and not Path(config.chat_template).exists()):
+        tokenizer = tokenizer.for_chat(read_template(Path(config.chat_template)))  # a checkpoint has its own copy
     if records is not None:
         yield _from_examples(config, ((f"data[{i}]", record) for i, record in enumerate(records)), tokenizer, model)
         return
@@ -97,6 +103,7 @@ def _from_examples(config: RunConfig, records: Iterator[Record], tokenizer: Toke
         bytes_per_token=bytes_per_token,
         description=description,
         counts=counts,
+        examples=training,
     )
 
 

@@ -8,14 +8,12 @@ import numpy as np
 
 from ..formats import adapter as adapter_format
 from ..formats.adapter import AdapterConfig, short_name
-from ..nn import Dense
-from ..nn.lora import Adapter, merged_weight
+from ..nn import Dense, Parameter
+from ..nn.lora import Adapter, additions, merged_weight
+from ..nn.token_rows import TokenRows
 
 if TYPE_CHECKING:
     from ..api.lm import TransformerLm
-
-Matrices = dict[Dense, tuple[np.ndarray, np.ndarray]]
-"""The A and B of each adapted layer."""
 
 
 def target_modules(lm: "TransformerLm", targets: str | Iterable[str] | None) -> tuple[str, ...]:
@@ -32,7 +30,7 @@ def target_modules(lm: "TransformerLm", targets: str | Iterable[str] | None) -> 
     return tuple(name for name in known if f".{name}".endswith(tuple(f".{target}" for target in wanted)))
 
 
-def attach(lm: "TransformerLm", config: AdapterConfig, stored: Matrices | None = None) -> None:
+def attach(lm: "TransformerLm", config: AdapterConfig, stored: dict[str, np.ndarray] | None = None) -> None:
     """Freeze the model and add an adapter: the stored one, or a new one that changes nothing yet."""
     if lm.adapter_config:
         raise ValueError("The model already has an adapter. Go on training it, or call merge_adapter first.")
@@ -44,20 +42,30 @@ def attach(lm: "TransformerLm", config: AdapterConfig, stored: Matrices | None =
     for parameter in lm.frozen_by_adapter:
         parameter.trainable = False
     rng = np.random.default_rng([lm.seed, 1])
+    fresh: dict[Parameter, np.ndarray] = {}
     for layer, pieces in adapter_format.by_layer(lm, config.modules).items():
         spans = [(piece.start, piece.width) for piece in pieces.values()]
-        adapter = Adapter(layer.weight.shape[1], spans, config.rank, config.scale)
-        layer.adapter = adapter
-        fill(lm, {layer: stored[layer] if stored else (adapter.a.draw(rng), adapter.b.draw(rng))})
+        layer.adapter = Adapter(layer.weight.shape[1], spans, config.rank, config.scale)
+        fresh |= {matrix: matrix.draw(rng) for matrix in (layer.adapter.a, layer.adapter.b) if not stored}
+    with lm.backend.active():
+        for name, ids in config.tokens.items():
+            table = getattr(lm, name)
+            table.token_rows = TokenRows(lm.backend, table.weight, ids)
+            if not stored:
+                fresh[table.token_rows.rows] = lm.backend.to_numpy(table.weight.value)[ids].astype(np.float32)
+    _fill(lm, _by_parameter(lm, stored) if stored else fresh)
     lm.adapter_config = config
 
 
-def fill(lm: "TransformerLm", matrices: Matrices) -> None:
+def _by_parameter(lm: "TransformerLm", weights: dict[str, np.ndarray]) -> dict[Parameter, np.ndarray]:
+    parameters = lm.parameters()
+    return {parameters[name]: weight for name, weight in weights.items()}
+
+
+def _fill(lm: "TransformerLm", weights: dict[Parameter, np.ndarray]) -> None:
     with lm.backend.active():
-        for layer, (a, b) in matrices.items():
-            assert layer.adapter
-            layer.adapter.a.weight = lm._placed(layer.adapter.a, a)
-            layer.adapter.b.weight = lm._placed(layer.adapter.b, b)
+        for parameter, weight in weights.items():
+            parameter.weight = lm._placed(parameter, weight)
     lm.storage = None
 
 
@@ -65,16 +73,18 @@ def restore(lm: "TransformerLm", folder: Path) -> None:
     config, stored = adapter_format.read(folder, lm)
     if config != lm.adapter_config:
         raise ValueError(f"The adapter in {folder} has another rank, alpha or targets than the model's.")
-    fill(lm, stored)
+    _fill(lm, _by_parameter(lm, stored))
 
 
 def merge(lm: "TransformerLm") -> None:
     lm.refuse_if_quantized("merged with its adapter")
     with lm.backend.active():
-        for layer in lm.find(Dense).values():
-            if layer.adapter:
-                layer.weight.weight = lm._placed(layer.weight, merged_weight(lm, layer.weight, layer.adapter))
-                layer.adapter = None
+        parameters = lm.parameters()
+        for name, addition in additions(lm).items():
+            parameters[name].weight = lm._placed(parameters[name], merged_weight(lm, parameters[name], addition))
+    for layer in lm.find(Dense).values():
+        layer.adapter = None
+    lm.embedding.token_rows = lm.head.token_rows = None
     for parameter in lm.frozen_by_adapter:
         parameter.trainable = True
     lm.adapter_config = None

@@ -56,6 +56,23 @@ def test_peft_gives_our_adapter_the_same_logits_and_gradients(name, targets, tmp
         assert (ours - parameter.grad).norm() <= 1e-4 * parameter.grad.norm(), key
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("name", ["dense", "untied, wide heads"])
+def test_peft_opens_trained_token_rows(name, tmp_path):
+    lm = rb.load(saved_base(name, tmp_path / "base"), "cpu", "float32")
+    lm.add_adapter(2, tokens=np.unique(IDS)[:3])
+    before = lm.logits(IDS)
+    rb.Trainer(lm, rb.SGD(1.0)).step(*batch(0))
+    assert np.abs(lm.logits(IDS) - before).max() > 0.01
+    lm.save_adapter(tmp_path / "adapter")
+    lm.save(tmp_path / "merged")
+    theirs = opened(tmp_path / "adapter")
+    theirs.save_pretrained(tmp_path / "again")
+    for model in (theirs, transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")):
+        np.testing.assert_allclose(model(torch.tensor(IDS)).logits.detach(), lm.logits(IDS), atol=1e-4, rtol=0)
+    np.testing.assert_allclose(rb.load(tmp_path / "again", "cpu", "float32").logits(IDS), lm.logits(IDS), atol=1e-5)
+
+
 def made_by_peft(name, folder, **options):
     torch.manual_seed(0)
     base = transformers.AutoModelForCausalLM.from_pretrained(saved_base(name, folder / "base"))

@@ -2,7 +2,8 @@
 
 import json
 
-NAMES = ("default", "chatml")
+FIRST_DEFAULT_MARK = r"""{{ message['role'] | capitalize + ':\n' + message['content'] }}"""
+"""A piece of version 0.1.0's default, which wrote neither tools nor calls."""
 
 # Tools, calls and reasoning have the tags that Hermes and Qwen use, which llama.cpp and vLLM parse.
 _TURNS = r"""

@@ -189,9 +189,11 @@ class Tokenizer(Encoder):
 
         `template` is Jinja source, or the name of one of ours: "default" or "chatml".
         """
+        if template is None and (self.chat_template is None or templates.FIRST_DEFAULT_MARK in self.chat_template):
+            template = "default"
         if template == "chatml":
             template = templates.chatml(self.decode(self.start_ids))
-        elif template == "default" or (template is None and self.chat_template is None):
+        elif template == "default":
             template = templates.default(self.decode(self.start_ids), self._default_closing())
         other = copy.copy(self)
         if template is not None:
