@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 N_PROBES = 4
 """The examples on which the loss of an added token is measured."""
+UNTRAINED_LOSS = 1.25
+"""As a multiple of a uniform guess's. On <|im_end|>, base SmolLM2 has 1.8 at its best, and the instruct model 0.1."""
 
 
 def split_data(data: Any) -> tuple[list[Any], list[Any] | None]:
@@ -97,7 +99,6 @@ def _untrained_tokens(lm: "TransformerLm", data: TrainingData) -> list[int]:
     """The examples' added tokens, such as <|im_end|>, if the model has not learnt one that it is to write.
 
     Such a token's row of the head has only ever been pushed down, and no adapter below it could make the token likely.
-    Its sign is a loss above that of a uniform guess.
     """
     added = list(data.tokenizer.inner.get_added_tokens_decoder())
     losses: dict[int, list[float]] = {}
@@ -107,7 +108,7 @@ def _untrained_tokens(lm: "TransformerLm", data: TrainingData) -> list[int]:
                 only_it = np.where(targets == token, token, IGNORED)
                 total, n = total_loss(lm, *lm.check_batch(inputs[None], only_it[None]))
                 losses[token].append(total / n)
-    if all(np.mean(each) <= math.log(lm.config.vocab_size) for each in losses.values()):
+    if all(min(each) <= UNTRAINED_LOSS * math.log(lm.config.vocab_size) for each in losses.values()):
         return []
     return sorted({*losses, *(token for x in data.examples for token in np.intersect1d(x.inputs, added).tolist())})
 
