@@ -137,6 +137,12 @@ PLAIN = {
     "Who wrote Romeo and Juliet?": "Shakespeare",
     "Which planet do we live on?": "Earth",
     "What colour is grass?": "green",
+    "What is the capital of Japan?": "Tokyo",
+    "What is the largest ocean?": "Pacific",
+    "Who painted the Mona Lisa?": "Leonardo",
+    "What is the chemical symbol for gold?": "Au",
+    "Which language is spoken in Brazil?": "Portuguese",
+    "What do bees make?": "honey",
 }
 
 
@@ -169,24 +175,26 @@ def valid_call(answer):
         return None
 
 
-def main():
+def ask_plain(lm, what):
+    answers = lm.chat([[{"role": "user", "content": text}] for text in PLAIN], 40, temperature=0)
+    n_right = sum(word in answer for word, answer in zip(PLAIN.values(), answers, strict=True))
+    print(f"{n_right} of {len(PLAIN)} plain questions are answered {what}: {answers}")
+
+
+def main(**settings):
+    ask_plain(rb.load(MODEL), "before tuning")
     with tempfile.TemporaryDirectory() as folder:
         data, out = Path(folder, "calls.jsonl"), Path(folder, "tuned")
         records = (as_openai(number, *pair) for number, pair in enumerate(requests(N_TRAINING, held_out=False)))
         data.write_text("".join(json.dumps(record) + "\n" for record in records))
-        rb.finetune(MODEL, data, out, chat_template="chatml")
+        rb.finetune(MODEL, data, out, chat_template="chatml", **settings)
         lm = rb.load(out)
     asked, wanted = zip(*requests(N_HELD_OUT, held_out=True), strict=True)
     answers = lm.chat([[{"role": "user", "content": text}] for text in asked], 60, temperature=0, tools=TOOLS)
     calls = list(map(valid_call, answers))
     n_valid, n_right = sum(map(bool, calls)), sum(call == truth for call, truth in zip(calls, wanted, strict=True))
     print(f"Of {N_HELD_OUT} held-out requests, {n_valid} get a valid call and {n_right} exactly the intended one.")
-    for tools in (None, TOOLS):
-        answers = lm.chat([[{"role": "user", "content": text}] for text in PLAIN], 40, temperature=0, tools=tools)
-        n_right = sum(word in answer for word, answer in zip(PLAIN.values(), answers, strict=True))
-        print(
-            f"{n_right} of {len(PLAIN)} plain questions are answered {'with' if tools else 'without'} tools: {answers}"
-        )
+    ask_plain(lm, "after tuning")
 
 
 if __name__ == "__main__":

@@ -101,6 +101,29 @@ def test_merging_keeps_a_change_too_small_for_the_stored_type(tmp_path):
         assert change.mean() > 1e-5 and change.max() < 2**-9
 
 
+@pytest.mark.parametrize("backend", ["cpu", "numpy"])
+def test_a_small_adapter_has_its_whole_effect_when_merged_in_bfloat16(tmp_path, backend):
+    config, ids = replace(DENSE, d_model=256, d_ff=512, n_heads=4, n_kv_heads=4, head_dim=None), batch(0)[0]
+    rb.TransformerLm(config, "numpy").save(tmp_path / "base", dtype="bfloat16")
+    lm = rb.load(tmp_path / "base", backend, "float32")
+    before = lm.logits(ids)
+    with_lively_adapter(lm, alpha=0.002).save_adapter(tmp_path / "adapter")
+    effect = (lm.logits(ids) - before).ravel()
+    lm.save(tmp_path / "float32")
+    lm.save(tmp_path / "bfloat16", dtype="bfloat16")
+    rb.load(tmp_path / "float32", backend).save(tmp_path / "again")
+    in_place = rb.load(tmp_path / "adapter", backend, "bfloat16")
+    in_place.merge_adapter()
+    for merged in (
+        in_place,
+        *(rb.load(tmp_path / name, backend, "bfloat16") for name in ("float32", "bfloat16", "again")),
+    ):
+        operands = {name: p.weight.operand.astype(np.float32) for name, p in merged.parameters().items()}
+        exact = rb.TransformerLm(config, "numpy", "float32", weights=lambda name, shape, found=operands: found[name])
+        assert (exact.logits(ids) - before).ravel() @ effect / (effect @ effect) == pytest.approx(1, abs=0.1)
+        np.testing.assert_array_equal(merged.logits(ids), in_place.logits(ids))
+
+
 @pytest.mark.parametrize(("precision", "rank"), [("float32", 4), ("bfloat16", 4), ("bfloat16", 3)])
 def test_generation_uses_the_adapter_as_it_is_now(precision, rank):
     lm = base(backend="cpu", precision=precision)

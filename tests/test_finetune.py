@@ -272,7 +272,8 @@ def test_mistakes_are_refused_before_training(run, corpus):
 
 CALL = {"type": "function", "function": {"name": "pet", "arguments": '{"animal": "cat"}'}}
 CALLS = [{"messages": [*chat(f"{word} cat"), {"role": "assistant", "tool_calls": [CALL]}]} for word in WORDS]
-DROPS_CALLS = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|endoftext|>{% endfor %}{{ 'assistant: ' * add_generation_prompt }}"
+DROPS_CALLS = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|endoftext|>{% endfor %}"
+DROPS_CALLS += "{{ 'assistant: ' * add_generation_prompt }}"
 
 
 def test_a_template_that_drops_calls_is_refused_and_another_can_be_given(run, base):
@@ -304,18 +305,19 @@ def test_an_end_token_that_pretraining_pushed_down_is_learnt(tokenizer, corpus, 
     lm.fit(
         corpus, 150, batch_size=8, seq_len=32, lr=0.01, optimizer="adamw", progress=False
     )  # one text, so no end token
+    pairs = [{"prompt": f"The {word}", "completion": " sat"} for word in ("cat", "dog", "mat", "tree")]
     lm.save("pretrained")
-    finetune("pretrained", PAIRS, "tuned", steps=60, lr=0.01, val_fraction=0, precision="float32")
-    finetune(data=PAIRS, out="tuned", resume=True, steps=80)
+    finetune("pretrained", pairs, "tuned", steps=60, lr=0.01, val_fraction=0, precision="float32")
+    finetune(data=pairs, out="tuned", resume=True, steps=80)
     tuned = rb.load("tuned", "cpu", "float32")
     assert tuned.adapter_config.tokens["embedding"] == [tokenizer.end_id]
-    assert {text.finish_reason for text in tuned.generate([x["prompt"] for x in PAIRS], 8, temperature=0)} == {"stop"}
+    assert {text.finish_reason for text in tuned.generate([x["prompt"] for x in pairs], 8, temperature=0)} == {"stop"}
     wanted = tuned.logits(IDS)
     tuned.save("merged")
     tuned.merge_adapter()
     for model in (tuned, rb.load("merged", "cpu", "float32")):
         np.testing.assert_allclose(model.logits(IDS), wanted, atol=1e-4)
-    assert finetune("merged", PAIRS, steps=1).model.adapter_config.tokens == {}
+    assert finetune("merged", pairs, steps=1).model.adapter_config.tokens == {}
 
 
 def test_a_run_of_the_first_version_resumes_on_corrected_tokens():

@@ -128,6 +128,22 @@ def test_a_damaged_entry_is_refused_and_made_again(damage, corpus, story, cache,
     np.testing.assert_array_equal(np.load(file.with_name("training.npy")), read(corpus).training)
 
 
+def test_zeros_in_a_large_file_are_noticed_and_an_untouched_one_is_not_read(corpus, story, cache, writes, monkeypatch):
+    monkeypatch.setattr(token_files, "_ALWAYS_VERIFIED_BYTES", 100)
+    read(corpus)
+    (file,) = cache.rglob("training.npy")
+    with monkeypatch.context() as patch:
+        patch.setattr(token_files, "hashlib", None)
+        token_files.read(file.parent, Tokenizer.byte())
+    before = file.stat()
+    time.sleep(0.02)  # past a tick of the file system's clock
+    with file.open("r+b") as stream:
+        stream.seek(1000)
+        stream.write(bytes(100))
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert (text_of(read(corpus)), len(writes)) == (story, 2)
+
+
 def test_of_several_readers_one_prepares(corpus, story, writes):
     together = threading.Barrier(4)
     with ThreadPoolExecutor(4) as pool:

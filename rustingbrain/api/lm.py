@@ -41,6 +41,8 @@ class TransformerLm(Transformer):
     steps_fitted = 0
     training_record: tuple[int, str] | None = None
     """The tokens that our runs have trained it on, and the `norm_digest` that the last of them left."""
+    merged_digest: str | None = None
+    """The `norm_digest` that it had when an adapter was last merged in."""
     stored_digest: str | None = None
     """Of a quantized model's weights as they were stored."""
     _tokenizer: Tokenizer | None = None

@@ -13,6 +13,7 @@ from ..formats import adapter as adapter_format
 from ..formats import adapter_base, checkpoints, destination, folder, hub, lm, network
 from ..formats import folder as folder_format
 from ..models.transformer import Block, BlockType
+from ..training import adapters
 from ..training.epoch_loop import EpochHistory
 from .lm import TransformerLm
 from .network import Network
@@ -92,6 +93,8 @@ def _language_model(source: hub.Source, fields: dict[str, Any], block: BlockType
         model = TransformerLm(config, **options, block=block, weights=weights)
     model.stored_digest = adapter_base.combined(digests) if digests else None
     model.training_record = lm.read_training_record(fields)
+    if fields.get(folder.SECTION, {}).get("merged") is True:
+        adapters.mark_merged(model)
     model.tokenizer, model.source = tokenizer, source.name
     return model
 

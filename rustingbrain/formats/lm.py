@@ -15,8 +15,8 @@ from ..models.config import LmConfig, RopeScaling
 from ..models.transformer import Block, Transformer
 from ..nn import lora
 from ..nn.module import WeightSource
+from . import adapter_base, huggingface, published
 from . import folder as folder_format
-from . import huggingface, published
 from .folder import CONFIG, SECTION, TOKENIZER, write
 from .tensors import Stored
 
@@ -48,8 +48,11 @@ def save(
     }
     adapters = lora.additions(model) if merge else {}
     weights = (lora.merged_weight(model, parameter, adapters.get(name)) for name, parameter in parameters.items())
-    arrays = (weight.astype(stored, copy=False) for weight in weights)
+    merged = bool(adapters) or getattr(model, "merged_digest", None) == adapter_base.norm_digest(model)
+    dither = merged and stored == BFLOAT16
+    arrays = (lora.dithered(x) if dither and x.ndim > 1 else x.astype(stored, copy=False) for x in weights)
     section = {"config": asdict(config), "block": block, "trained": getattr(model, "training_record", None)}
+    section["merged"] = merged
     write(folder, fields, section, layout, arrays, overwrite, tokenizer.save if tokenizer else None)
 
 

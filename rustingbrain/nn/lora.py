@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from ..backends.operands import Array, Lora, accumulation_dtype
+from ..backends.operands import BFLOAT16, Array, Lora, accumulation_dtype
+from ..backends.portable.update import rounded_randomly
 from .module import Model, Module, Parameter
 from .tape import Pass
 from .token_rows import TokenRows
@@ -81,3 +82,13 @@ def merged_weights(model: Model) -> Iterator[tuple[str, np.ndarray]]:
     found = additions(model)
     for name, parameter in base_parameters(model).items():
         yield name, merged_weight(model, parameter, found.get(name))
+
+
+def dithered(weight: np.ndarray) -> np.ndarray:
+    """Merged weights in bfloat16, each rounded up or down by a fixed hash so that it is right on average.
+
+    A base model's weights are usually exact in bfloat16, and an adapter changes most of them by less than half of a
+    step. Rounding to the nearest would therefore undo much of the adapter.
+    """
+    bits = rounded_randomly(np, weight.ravel(), np.zeros(1), first=0, shift=0)
+    return bits.view(BFLOAT16).reshape(weight.shape)

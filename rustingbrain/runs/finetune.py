@@ -129,5 +129,5 @@ def _prepare(lm: "TransformerLm", data: TrainingData, run: Run, opened_here: boo
     elif not run.checkpoint and (asked := [name for name in ADAPTER if name in run.record.given]):
         raise ValueError(f"The model has an adapter, which goes on training as it is; leave --{asked[0]} out.")
     # The exact weights stay where they are stored, and are needed only for a merged result.
-    if opened_here and lm.source and not config.merge and not checkpoints.is_checkpoint(lm.source):
+    if opened_here and lm.source and not (config.merge or lm.merged_digest or checkpoints.is_checkpoint(lm.source)):
         adapters.round_frozen_weights(lm)

@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ..backends.operands import Weight
 from ..formats import adapter as adapter_format
+from ..formats import adapter_base
 from ..formats.adapter import AdapterConfig, short_name
 from ..nn import Dense, Parameter
-from ..nn.lora import Adapter, additions, merged_weight
+from ..nn.lora import Adapter, additions, dithered, merged_weight
 from ..nn.token_rows import TokenRows
 
 if TYPE_CHECKING:
@@ -90,6 +92,17 @@ def merge(lm: "TransformerLm") -> None:
     lm.adapter_config = None
     lm.source = None
     lm.storage = None
+    mark_merged(lm)
+
+
+def mark_merged(lm: "TransformerLm") -> None:
+    """Has matmuls in bfloat16 read `dithered` weights, until all weights are trained again."""
+    lm.merged_digest = adapter_base.norm_digest(lm)
+    with lm.backend.active():
+        for parameter in lm.parameters().values():
+            if parameter.is_matrix and not lm.quantize and parameter.value.dtype != lm.dtype:
+                value = parameter.weight.value
+                parameter.weight = Weight(value, lm.backend.asarray(dithered(lm.backend.to_numpy(value))))
 
 
 def round_frozen_weights(lm: "TransformerLm") -> None:

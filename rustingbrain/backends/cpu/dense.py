@@ -99,7 +99,7 @@ def embedding(backend: PoolBackend, ids: Array, table: Weight, dtype: DType) -> 
     if isinstance(table, Int8Weight):
         backend.launch_rows(int8.gather, y, ids, table.codes, table.scales)
     else:
-        backend.launch_rows(_gather, y, ids, table.value)
+        backend.launch_rows(_gather, y, ids, table.operand)
     return y
 
 

@@ -171,7 +171,7 @@ def _stored(weight: Weight, dtype: DType) -> tuple[Array, Array]:
     """The weights as one matrix, and their scales. Masters are rounded once, which halves what each step reads."""
     if isinstance(weight, Int8Weight):
         return weight.codes.reshape(len(weight.codes), -1), weight.scales
-    matrix = weight.value.reshape(-1, weight.shape[-1])
+    matrix = weight.operand.reshape(-1, weight.shape[-1])
     if matrix.dtype != dtype:
         if "rounded" not in weight.layouts:
             rounded = memory.zeros(matrix.shape, dtype)

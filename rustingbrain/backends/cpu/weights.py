@@ -38,7 +38,7 @@ def packed_weight(threads: int, weight: Weight, x: Array, forward: bool) -> Arra
         return packed
     if key in weight.layouts:  # as None, which notes an earlier use
         _reused.setdefault(weight, set()).add(key)
-    stack = weight.value.reshape(-1, *weight.value.shape[-2:])
+    stack = weight.operand.reshape(-1, *weight.shape[-2:])
     pack = pack_transposed if forward else pack_stack
     packed = pack(threads, stack, x.dtype)
     if not state.transient:

@@ -24,7 +24,8 @@ FORMAT_VERSION = 1
 HEADER = "corpus.json"
 _STREAMS = "training", "validation"
 _BATCH_BYTES, _PIECE_COST, _BATCHES_AT_ONCE = 1 << 21, 64, 2
-_MAX_VERIFIED_BYTES = 1 << 26
+_ALWAYS_VERIFIED_BYTES = 1 << 26
+"""A larger file is read through only if it has been touched since it was written."""
 
 
 class TokenFiles(NamedTuple):
@@ -126,6 +127,8 @@ def write(folder: Path, parts: Iterable[Part], tokenizer: Tokenizer) -> None:
             streams[1 if held else 0].add(piece, ids)
         header = {"format_version": FORMAT_VERSION, "tokenizer": tokenizer_digest(tokenizer)}
         header |= {name: stream.finish() for name, stream in zip(_STREAMS, streams, strict=True)}
+    for name in _STREAMS:
+        header[name]["written"] = _times(folder / f"{name}.npy")  # type: ignore[index]
     (folder / HEADER).write_text(json.dumps(header, indent=2) + "\n", "utf-8")
 
 
@@ -153,9 +156,15 @@ def _mapped(file: Path, dtype: np.dtype, stated: dict) -> np.ndarray:
     tokens = np.lib.format.open_memmap(file, "r")  # refuses a length that the file does not have
     if (tokens.dtype, tokens.shape, tokens.offset + tokens.nbytes) != (dtype, (stated["tokens"],), file.stat().st_size):
         raise ValueError(f"{file.name} has another width or length than {HEADER} says")
-    if tokens.nbytes <= _MAX_VERIFIED_BYTES:
-        if hashlib.sha256(tokens.data).hexdigest() != stated["sha256"]:
-            raise ValueError(f"{file.name} has changed")
-    elif hasattr(mmap, "MADV_RANDOM") and isinstance(mapping := tokens.base, mmap.mmap):
+    large = tokens.nbytes > _ALWAYS_VERIFIED_BYTES
+    untouched = large and _times(file) == stated.get("written")
+    if not untouched and hashlib.sha256(tokens.data).hexdigest() != stated["sha256"]:
+        raise ValueError(f"{file.name} has changed")
+    if large and hasattr(mmap, "MADV_RANDOM") and isinstance(mapping := tokens.base, mmap.mmap):
         mapping.madvise(mmap.MADV_RANDOM)  # or the system reads far around each window
     return tokens
+
+
+def _times(file: Path) -> list[int]:
+    """No program can set the second back."""
+    return [file.stat().st_mtime_ns, file.stat().st_ctime_ns]
