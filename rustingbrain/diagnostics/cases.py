@@ -5,30 +5,17 @@ operations on them, and returns the output; the rig then plays the backward and 
 """
 
 import copy
+import inspect
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ..backends.operands import (
-    ACTIVATIONS,
-    BANNED,
-    IGNORED,
-    LOSSES,
-    SEEN,
-    Array,
-    Flat,
-    Heads,
-    RouterLoss,
-    Routing,
-    Sampling,
-    Stack,
-    Status,
-    Weight,
-)
+from ..backends import operands
+from ..backends.operands import IGNORED, Array, Flat, Heads, RouterLoss, Routing, Sampling, Stack, Status, Weight
 from ..nn import Tensor, ops
 from ..nn.lora import Adapter
 from .rig import Rig
@@ -181,9 +168,9 @@ def _inference(rig: Rig, rows: int, n_in: int, n_out: int, int8: bool, decoding:
 
 def _sample(rig: Rig, rows: int, vocab: int, **settings: Any) -> None:
     """Logits have ties. Banned ones may be anything, and the last row has a logit that is not finite."""
-    marks = rig.rng.choice([0, SEEN, BANNED], (rows + 1, vocab))
+    marks = rig.rng.choice([0, operands.SEEN, operands.BANNED], (rows + 1, vocab))
     marks[:, vocab // 2] = 0
-    logits = np.where(marks == BANNED, np.nan, np.round(rig.rng.normal(0, 12, marks.shape)) / 4)
+    logits = np.where(marks == operands.BANNED, np.nan, np.round(rig.rng.normal(0, 12, marks.shape)) / 4)
     logits[-1, vocab // 2] = np.nan
     marks, tokens = rig.backend.asarray(marks, np.int8), rig.indices([0] * len(marks))
     shares = rig.backend.asarray([0, *rig.rng.integers(1024, size=rows) / 1024], rig.wide)
@@ -289,186 +276,105 @@ def _muon(rig: Rig, count: int, rows: int, columns: int, narrow: bool = False) -
     _update(rig, count * rows * columns, "muon", math.inf, narrow, (rows, columns))
 
 
-def cases(run: Callable[..., Tensor | None], *variants: dict, differentiable: bool = True) -> list[Case]:
+def case(run: Callable[..., Tensor | None], *sizes: Any, **options: Any) -> Case:
+    """`sizes` and `options` are the arguments of `run` after the rig. They all go into the case's name."""
+
     def label(value: object) -> str:
         if isinstance(value, Heads):
             return f"{value.n_heads}/{value.n_kv_heads}x{value.head_dim}" + (f"w{value.window}" if value.window else "")
         return "+".join(map(str, value)) if isinstance(value, tuple) else str(value)
 
-    names = [",".join(f"{key}={label(value)}" for key, value in variant.items()) for variant in variants]
-
-    def run_variant(rig: Rig, first_micro_batch: bool = False, **variant: Any) -> Tensor | None:
+    def run_case(rig: Rig, first_micro_batch: bool = False, **arguments: Any) -> Tensor | None:
         rig.first_micro_batch = first_micro_batch
-        return run(rig, **variant)
+        return run(rig, **arguments)
 
-    return [
-        Case(f"{run.__name__[1:]}:{name}", partial(run_variant, **variant), differentiable)
-        for name, variant in zip(names, variants, strict=True)
-    ]
+    arguments = dict(zip(list(inspect.signature(run).parameters)[1:], sizes, strict=False)) | options
+    name = ",".join(f"{key}={label(value)}" for key, value in arguments.items())
+    return Case(f"{run.__name__[1:]}:{name}", partial(run_case, **arguments))
 
 
+def forward_only(*cases: Case) -> list[Case]:
+    return [replace(each, differentiable=False) for each in cases]
+
+
+_EXPERT_SIZES = [(1, 1, 1, 1, 1), (263, 3, 2, 64, 32), (67, 3, 1, 19, 23)]
 CASES = [
-    *cases(
-        _dense,
-        dict(rows=1, n_in=1, n_out=1),
-        dict(rows=1, n_in=131, n_out=197, bias=True),
-        dict(rows=3, n_in=64, n_out=70),
-        dict(rows=3, n_in=307, n_out=311, bias=True),
-        dict(rows=67, n_in=37, n_out=5, wide=True),
-        dict(rows=128, n_in=64, n_out=192),
-        dict(rows=211, n_in=130, n_out=101, bias=True),
-        dict(rows=13, n_in=2311, n_out=43),
-        dict(rows=2311, n_in=19, n_out=83),
-        dict(rows=11, n_in=24, n_out=2311),
-        dict(rows=13, n_in=24, n_out=2311, bias=True, first_micro_batch=True),
-    ),
-    *cases(
-        _lora,
-        dict(rows=1, n_in=2, rank=2, widths=(2,)),
-        dict(rows=37, n_in=19, rank=3, widths=(5, 67), gap=3),
-        dict(rows=263, n_in=130, rank=24, widths=(134, 22, 22), gap=5),
-        dict(rows=25, n_in=64, rank=70, widths=(64, 64), first_micro_batch=True),
-    ),
-    *cases(_embedding, dict(rows=1, vocab=1, width=1), dict(rows=67, vocab=13, width=131)),
-    *cases(_some_rows, dict(rows=1, width=1), dict(rows=37, width=131)),
-    *cases(_copies, dict(rows=1, width=1), dict(rows=37, width=131), differentiable=False),
-    *cases(_add, dict(rows=1, width=1), dict(rows=37, width=131)),
-    *cases(
-        _rms_norm,
-        dict(rows=1, width=1),
-        dict(rows=67, width=131),
-        dict(rows=131, width=64, branch=False),
-        dict(rows=5, width=4099),
-    ),
-    *cases(
-        _swiglu,
-        dict(rows=1, hidden=1),
-        dict(rows=37, hidden=131, scaled=True),
-        dict(rows=16, hidden=64, spread=60.0),
-        dict(rows=3, hidden=4099, scaled=True),
-        dict(rows=5, hidden=3072),
-    ),
-    *cases(
-        _activate,
-        *(dict(rows=13, width=7, name=name) for name in ACTIVATIONS[:-1]),
-        *(dict(rows=37, width=31, name=name, spread=100.0) for name in ("swish", "softmax")),
-    ),
-    *cases(
-        _row_loss,
-        *(dict(rows=1, width=1, name=name) for name in LOSSES[:2]),
-        *(dict(rows=13, width=7, name=name, weighted=True) for name in LOSSES),
-        *(dict(rows=13, width=7, name=name, spread=100.0) for name in LOSSES[1:]),
-    ),
-    *cases(_dropout, dict(rows=1, width=7), dict(rows=37, width=131)),
-    *cases(
-        _norm_rope,
-        dict(rows=1, heads=Heads(1, 1, 2), bias=True, norm=True),
-        dict(rows=37, heads=Heads(3, 1, 38), bias=True, norm=True),
-        dict(rows=131, heads=Heads(4, 2, 64), bias=True, norm=False),
-        dict(rows=67, heads=Heads(2, 1, 128), bias=False, norm=True),
-    ),
-    *cases(
-        _attention,
-        dict(batch=1, seq=1, heads=Heads(1, 1, 2)),
-        dict(batch=2, seq=37, heads=Heads(4, 2, 32)),
-        dict(batch=1, seq=67, heads=Heads(3, 1, 48)),
-        dict(batch=1, seq=128, heads=Heads(2, 2, 64)),
-        dict(batch=1, seq=131, heads=Heads(2, 1, 128)),
-        dict(batch=2, seq=19, heads=Heads(2, 1, 22), spread=2.0),
-        dict(batch=1, seq=263, heads=Heads(1, 1, 32, window=70)),
-        dict(batch=1, seq=67, heads=Heads(2, 1, 16, window=3)),
-        dict(batch=1, seq=601, heads=Heads(1, 1, 16)),
-        dict(batch=1, seq=19, heads=Heads(1, 1, 258)),
-        dict(batch=2, seq=67, heads=Heads(2, 1, 16), example=3),
-        dict(batch=2, seq=151, heads=Heads(4, 2, 16, window=40), example=90),
-        dict(batch=2, seq=331, heads=Heads(1, 1, 16), example=45),
-        dict(batch=1, seq=331, heads=Heads(1, 1, 16), example=200),
-    ),
-    *cases(
-        _cached_attention,
-        dict(lengths=(0,), heads=Heads(1, 1, 2)),
-        dict(lengths=(131, 0, 37), heads=Heads(4, 2, 48)),
-        dict(lengths=(67, 2), heads=Heads(3, 1, 128, window=5)),
-        dict(lengths=(19,), heads=Heads(17, 1, 160)),
-        dict(lengths=(419, 3), heads=Heads(2, 1, 22)),
-        dict(lengths=(331,), heads=Heads(2, 2, 16, window=263)),
-        differentiable=False,
-    ),
-    *cases(_new_token, dict(batch=1, heads=Heads(1, 1, 2)), dict(batch=5, heads=Heads(6, 2, 38)), differentiable=False),
-    *cases(
-        _inference,
-        *(
-            dict(**shape, int8=int8, decoding=True)
-            for int8 in (False, True)
-            for shape in (
-                dict(rows=1, n_in=1, n_out=1),
-                dict(rows=7, n_in=307, n_out=131),
-                dict(rows=19, n_in=67, n_out=37, n_experts=3),
-            )
-        ),
-        dict(rows=2, n_in=128, n_out=263, int8=True, decoding=True),
-        dict(rows=37, n_in=19, n_out=5, int8=False, decoding=True),
-        dict(rows=37, n_in=131, n_out=67, int8=True, decoding=False),
-        dict(rows=37, n_in=67, n_out=70, int8=True, decoding=False, n_experts=3),
-        differentiable=False,
-    ),
-    *cases(
-        _sample,
-        dict(rows=1, vocab=1),
-        dict(rows=3, vocab=4099, temperature=0, repetition_penalty=2),
-        dict(rows=5, vocab=4099, min_p=0.02),
-        dict(rows=3, vocab=131, temperature=1e30, top_k=7),
-        dict(rows=3, vocab=307, temperature=2, top_k=100, top_p=0.7, repetition_penalty=1.5),
-        differentiable=False,
-    ),
-    *cases(
-        _route,
-        dict(batch=1, seq=1, n_experts=1, k=1, renormalise=False),
-        dict(batch=3, seq=37, n_experts=7, k=2),
-        dict(batch=3, seq=131, n_experts=4, k=1, renormalise=False),
-        dict(batch=1, seq=5, n_experts=37, k=3, renormalise=False),
-    ),
-    *cases(_route_ties, dict(tokens=67, n_experts=5, k=3), differentiable=False),
-    *cases(
-        _experts,
-        *(
-            dict(**shape, combine=combine)
-            for combine in (False, True)
-            for shape in (
-                dict(tokens=1, n_experts=1, k=1, n_in=1, n_out=1),
-                dict(tokens=37, n_experts=5, k=2, n_in=67, n_out=131, empty=(0, 2, 4)),
-                dict(tokens=263, n_experts=3, k=2, n_in=64, n_out=32),
-                dict(tokens=67, n_experts=3, k=1, n_in=19, n_out=23),
-                dict(tokens=5, n_experts=13, k=3, n_in=131, n_out=19, first_micro_batch=True),
-            )
-        ),
-    ),
-    *cases(
-        _vocabulary_loss,
-        dict(rows=1, width=1, vocab=2),
-        dict(rows=37, width=24, vocab=131, chunks=3),
-        dict(rows=16, width=64, vocab=256, spread=3.0),
-        dict(rows=5, width=8, vocab=50257),
-        dict(rows=19, width=8, vocab=2311, chunks=2, first_micro_batch=True),
-    ),
-    *cases(
-        _update,
-        dict(size=1, rule="adamw"),
-        dict(size=70001, rule="adamw"),
-        dict(size=131, rule="adamw", max_norm=math.inf),
-        dict(size=4099, rule="sgd", max_norm=1000.0),
-        dict(size=4099, rule="momentum"),
-        dict(size=4099, rule="adamw", max_norm=math.inf, narrow=True),
-        dict(size=131, rule="momentum", narrow=True),
-        differentiable=False,
-    ),
-    *cases(
-        _muon,
-        dict(count=2, rows=1, columns=37),
-        dict(count=3, rows=37, columns=67, narrow=True),
-        dict(count=1, rows=197, columns=131),
-        dict(count=2, rows=64, columns=64),
-        dict(count=2, rows=1031, columns=3),
-        differentiable=False,
-    ),
+    *(case(_dense, *sizes) for sizes in [(1, 1, 1), (3, 64, 70), (128, 64, 192), (13, 2311, 43), (2311, 19, 83)]),
+    *(case(_dense, *sizes, bias=True) for sizes in [(1, 131, 197), (3, 307, 311), (211, 130, 101)]),
+    case(_dense, 67, 37, 5, wide=True),
+    case(_dense, 11, 24, 2311),
+    case(_dense, 13, 24, 2311, bias=True, first_micro_batch=True),
+    case(_lora, 1, 2, rank=2, widths=(2,)),
+    case(_lora, 37, 19, rank=3, widths=(5, 67), gap=3),
+    case(_lora, 263, 130, rank=24, widths=(134, 22, 22), gap=5),
+    case(_lora, 25, 64, rank=70, widths=(64, 64), first_micro_batch=True),
+    *(case(_embedding, *sizes) for sizes in [(1, 1, 1), (67, 13, 131)]),
+    *(case(run, *sizes) for run in (_some_rows, _add) for sizes in [(1, 1), (37, 131)]),
+    *(case(_rms_norm, *sizes) for sizes in [(1, 1), (67, 131), (5, 4099)]),
+    case(_rms_norm, 131, 64, branch=False),
+    *(case(_swiglu, *sizes) for sizes in [(1, 1), (5, 3072)]),
+    *(case(_swiglu, *sizes, scaled=True) for sizes in [(37, 131), (3, 4099)]),
+    case(_swiglu, 16, 64, spread=60.0),
+    *(case(_activate, 13, 7, name) for name in operands.ACTIVATIONS[:-1]),
+    *(case(_activate, 37, 31, name, spread=100.0) for name in ("swish", "softmax")),
+    *(case(_row_loss, 1, 1, name) for name in operands.LOSSES[:2]),
+    *(case(_row_loss, 13, 7, name, weighted=True) for name in operands.LOSSES),
+    *(case(_row_loss, 13, 7, name, spread=100.0) for name in operands.LOSSES[1:]),
+    *(case(_dropout, *sizes) for sizes in [(1, 7), (37, 131)]),
+    case(_norm_rope, 1, Heads(1, 1, 2), bias=True, norm=True),
+    case(_norm_rope, 37, Heads(3, 1, 38), bias=True, norm=True),
+    case(_norm_rope, 131, Heads(4, 2, 64), bias=True, norm=False),
+    case(_norm_rope, 67, Heads(2, 1, 128), bias=False, norm=True),
+    *(case(_attention, 1, seq, Heads(1, 1, head_dim)) for seq, head_dim in [(1, 2), (601, 16), (19, 258)]),
+    case(_attention, 2, 37, Heads(4, 2, 32)),
+    case(_attention, 1, 67, Heads(3, 1, 48)),
+    case(_attention, 1, 128, Heads(2, 2, 64)),
+    case(_attention, 1, 131, Heads(2, 1, 128)),
+    case(_attention, 2, 19, Heads(2, 1, 22), spread=2.0),
+    case(_attention, 1, 263, Heads(1, 1, 32, window=70)),
+    case(_attention, 1, 67, Heads(2, 1, 16, window=3)),
+    case(_attention, 2, 67, Heads(2, 1, 16), example=3),
+    case(_attention, 2, 151, Heads(4, 2, 16, window=40), example=90),
+    case(_attention, 2, 331, Heads(1, 1, 16), example=45),
+    case(_attention, 1, 331, Heads(1, 1, 16), example=200),
+    case(_route, 1, 1, n_experts=1, k=1, renormalise=False),
+    case(_route, 3, 37, n_experts=7, k=2),
+    case(_route, 3, 131, n_experts=4, k=1, renormalise=False),
+    case(_route, 1, 5, n_experts=37, k=3, renormalise=False),
+    *(case(_experts, *sizes, combine=x) for x in (False, True) for sizes in _EXPERT_SIZES),
+    *(case(_experts, 37, 5, 2, 67, 131, combine=x, empty=(0, 2, 4)) for x in (False, True)),
+    *(case(_experts, 5, 13, 3, 131, 19, combine=x, first_micro_batch=True) for x in (False, True)),
+    *(case(_vocabulary_loss, *sizes) for sizes in [(1, 1, 2), (5, 8, 50257)]),
+    case(_vocabulary_loss, 37, 24, 131, chunks=3),
+    case(_vocabulary_loss, 16, 64, 256, spread=3.0),
+    case(_vocabulary_loss, 19, 8, 2311, chunks=2, first_micro_batch=True),
 ]
+CASES += forward_only(
+    *(case(_copies, *sizes) for sizes in [(1, 1), (37, 131)]),
+    case(_cached_attention, (0,), Heads(1, 1, 2)),
+    case(_cached_attention, (131, 0, 37), Heads(4, 2, 48)),
+    case(_cached_attention, (67, 2), Heads(3, 1, 128, window=5)),
+    case(_cached_attention, (19,), Heads(17, 1, 160)),
+    case(_cached_attention, (419, 3), Heads(2, 1, 22)),
+    case(_cached_attention, (331,), Heads(2, 2, 16, window=263)),
+    *(case(_new_token, batch, heads) for batch, heads in [(1, Heads(1, 1, 2)), (5, Heads(6, 2, 38))]),
+    *(case(_inference, *sizes, int8=x, decoding=True) for x in (False, True) for sizes in [(1, 1, 1), (7, 307, 131)]),
+    *(case(_inference, 19, 67, 37, n_experts=3, int8=x, decoding=True) for x in (False, True)),
+    case(_inference, 2, 128, 263, int8=True, decoding=True),
+    case(_inference, 37, 19, 5, int8=False, decoding=True),
+    case(_inference, 37, 131, 67, int8=True, decoding=False),
+    case(_inference, 37, 67, 70, int8=True, decoding=False, n_experts=3),
+    case(_sample, 1, 1),
+    case(_sample, 3, 4099, temperature=0, repetition_penalty=2),
+    case(_sample, 5, 4099, min_p=0.02),
+    case(_sample, 3, 131, temperature=1e30, top_k=7),
+    case(_sample, 3, 307, temperature=2, top_k=100, top_p=0.7, repetition_penalty=1.5),
+    case(_route_ties, 67, n_experts=5, k=3),
+    *(case(_update, size, rule) for size, rule in [(1, "adamw"), (70001, "adamw"), (4099, "momentum")]),
+    case(_update, 131, "adamw", max_norm=math.inf),
+    case(_update, 4099, "sgd", max_norm=1000.0),
+    case(_update, 4099, "adamw", max_norm=math.inf, narrow=True),
+    case(_update, 131, "momentum", narrow=True),
+    *(case(_muon, *sizes) for sizes in [(2, 1, 37), (1, 197, 131), (2, 64, 64), (2, 1031, 3)]),
+    case(_muon, 3, 37, 67, narrow=True),
+)

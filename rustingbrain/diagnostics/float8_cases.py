@@ -10,7 +10,7 @@ import numpy as np
 
 from ..backends import Backend
 from ..backends.operands import E4M3, E5M2, FLOAT32, DType, Float8, Heads, NormRope, Scale
-from .cases import cases, rope_table
+from .cases import case, forward_only, rope_table
 from .rig import Rig
 
 
@@ -109,26 +109,16 @@ def _norm_rope_backward_float8(rig: Rig, rows: int, heads: Heads, norm: bool) ->
     _compare_fused(rig, "norm_rope_backward_float8", E5M2, operands)
 
 
-_NORMS = dict(rows=1, width=16, branch=False), dict(rows=67, width=272, branch=True)
-
-FLOAT8_CASES = [
-    *cases(
-        _to_float8,
-        dict(rows=1, width=16, gradient=False),
-        dict(rows=67, width=80, gradient=False, spread=20.0),
-        dict(rows=128, width=64, gradient=False, spread=1e-4),
-        dict(rows=67, width=80, gradient=True, spread=1000.0),
-        differentiable=False,
-    ),
-    *cases(_float8_matmul, dict(rows=1, n_in=16, n_out=16), dict(rows=67, n_in=80, n_out=48), differentiable=False),
-    *cases(_update_scales, dict(n=1), dict(n=131), differentiable=False),
-    *cases(_rms_norm_float8, *_NORMS, differentiable=False),
-    *cases(_rms_norm_backward_float8, *_NORMS, differentiable=False),
-    *cases(_swiglu_float8, *(dict(rows=67, hidden=80, backward=b) for b in (False, True)), differentiable=False),
-    *cases(
-        _norm_rope_backward_float8,
-        dict(rows=37, heads=Heads(2, 1, 12), norm=False),
-        dict(rows=67, heads=Heads(2, 1, 128), norm=True),
-        differentiable=False,
-    ),
-]
+FLOAT8_CASES = forward_only(
+    case(_to_float8, 1, 16, gradient=False),
+    case(_to_float8, 67, 80, gradient=False, spread=20.0),
+    case(_to_float8, 128, 64, gradient=False, spread=1e-4),
+    case(_to_float8, 67, 80, gradient=True, spread=1000.0),
+    *(case(_float8_matmul, *sizes) for sizes in [(1, 16, 16), (67, 80, 48)]),
+    *(case(_update_scales, n) for n in (1, 131)),
+    *(case(run, 1, 16, branch=False) for run in (_rms_norm_float8, _rms_norm_backward_float8)),
+    *(case(run, 67, 272, branch=True) for run in (_rms_norm_float8, _rms_norm_backward_float8)),
+    *(case(_swiglu_float8, 67, 80, backward=x) for x in (False, True)),
+    case(_norm_rope_backward_float8, 37, Heads(2, 1, 12), norm=False),
+    case(_norm_rope_backward_float8, 67, Heads(2, 1, 128), norm=True),
+)
