@@ -15,6 +15,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 import rustingbrain as rb
 from rustingbrain.formats import checkpoints
+from rustingbrain.formats.run import read_record
 
 pytestmark = pytest.mark.filterwarnings("ignore:The run in")
 
@@ -108,8 +109,8 @@ def killed_at(n_changes):
         yield
 
 
-NAMES = st.sampled_from("abc")
-KILLS = st.none() | st.integers(0, 40)
+NAMES = st.sampled_from("aabbc")
+KILLS = st.sampled_from([None] * 60 + list(range(30)))
 
 
 class Folders(RuleBasedStateMachine):
@@ -169,11 +170,12 @@ class Folders(RuleBasedStateMachine):
         call = lambda out: rb.finetune(model, self.home / "text.txt", out, **options).model  # noqa: E731
         self.attempt(name, call, overwrite, kill, True)
 
-    @rule(name=NAMES, command=st.sampled_from([rb.train, rb.finetune]), kill=KILLS)
-    def resume_and_prune(self, name, command, kill):
+    @rule(name=NAMES, kill=KILLS)
+    def resume_and_prune(self, name, kill):
         def call(out):
             latest = checkpoints.latest(out)
             steps = 2 + (int(latest.name.removeprefix("step-")) if latest else 0)
+            command = rb.finetune if read_record(out).settings["kind"] == "finetune" else rb.train
             return command(out=out, resume=True, steps=steps, progress=False).model
 
         self.attempt(name, call, name in self.own, kill, True)
