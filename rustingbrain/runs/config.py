@@ -43,8 +43,9 @@ PRETRAINED_RATIO = 4
 """Weights count as pretrained if they have seen more than this many times the tokens that the run will add."""
 PRETRAINED_LR_FACTOR = 0.1
 """Of the learning rate for training from scratch, which would undo what the model knows."""
-MIN_LORA_LR = 2e-4
-"""An adapter's best learning rate falls more slowly with the model's width than that of whole weights."""
+LORA_LR_FACTOR, MIN_LORA_LR = 1 / 3, 2e-4
+"""Likewise for an adapter, whose best rate falls more slowly with the model's width. At the full rate, 300 tool calls
+made SmolLM2-135M-Instruct forget how to answer a plain question."""
 MAX_MUON_COST = 1.5
 """Muon's FLOPs as a multiple of the model's. At 1.3, which is the `moe` preset's, it still wins by the clock."""
 
@@ -258,7 +259,7 @@ def resolve(config: RunConfig, model: LmConfig, data: "TrainingData | None" = No
     has_lr = "lr" in config.optimizer if isinstance(config.optimizer, dict) else not isinstance(config.optimizer, str)
     if config.lr is None and not has_lr:
         if config.lora:
-            lr = max(default_learning_rate(model.d_model), MIN_LORA_LR)
+            lr = max(LORA_LR_FACTOR * default_learning_rate(model.d_model), MIN_LORA_LR)
         elif pretrained:
             lr = PRETRAINED_LR_FACTOR * default_learning_rate(model.d_model)
         else:
