@@ -16,7 +16,7 @@ from typing import Any, TextIO
 
 if sys.version_info >= (3, 14):
     from compression import zstd
-else:
+else:  # the GPU report runs the checkout on a GPU host's own Python
     from backports import zstd
 
 type StrPath = str | os.PathLike[str]

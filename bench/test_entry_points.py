@@ -44,20 +44,20 @@ def command(*arguments):
 
 
 @pytest.fixture
-def door(benchmark, record):
+def entry_point(benchmark, record):
     def measure(name, warm, cold, other_name, other):
         ours, theirs = seconds(warm) if warm else None, seconds(other)
         whole = benchmark.pedantic(seconds, (cold, 1 if warm else 3)) if cold else None
         times = {"warm": ours, "cold": whole, "its time": theirs}
         cells = {key: "" if value is None else f"{value:.3f}" for key, value in times.items()}
-        record("doors, seconds", door=name, **cells, beside=other_name, times=theirs / (ours or whole))
+        record("entry_points, seconds", entry_point=name, **cells, beside=other_name, times=theirs / (ours or whole))
 
     return measure
 
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    folder, lm = tmp_path_factory.mktemp("doors"), rb.TransformerLm(CONFIG, "cpu")
+    folder, lm = tmp_path_factory.mktemp("entry_points"), rb.TransformerLm(CONFIG, "cpu")
     write_text(folder / "text.txt", 1 << 20, "lines", seed=1)
     lm.tokenizer = rb.Tokenizer.bpe([(folder / "text.txt").read_text()], CONFIG.vocab_size)
     lm.save(folder / "model")
@@ -66,23 +66,23 @@ def saved(tmp_path_factory):
 
 
 @pytest.mark.parametrize("arguments", ["", "--help", "train --help"])
-def test_start(door, arguments):
+def test_start(entry_point, arguments):
     ours = command(*arguments.split()) if arguments else python("-c", "import rustingbrain")
-    door(f"`{arguments or 'import rustingbrain'}`", None, ours, "starting Python", python("-c", ""))
+    entry_point(f"`{arguments or 'import rustingbrain'}`", None, ours, "starting Python", python("-c", ""))
 
 
 @each_scale
-def test_tokenizer(door, tmp_path, saved, scale):
+def test_tokenizer(entry_point, tmp_path, saved, scale):
     write_text(tmp_path / "text.txt", scale * 10**6, "lines", seed=2)
     text, library = (tmp_path / "text.txt").read_text(), tokenizers.Tokenizer(tokenizers.models.BPE())
     library.pre_tokenizer = saved[1].tokenizer.inner.pre_tokenizer
     trainer = tokenizers.trainers.BpeTrainer(vocab_size=8000, min_frequency=2, show_progress=False)
     theirs = "tokenizers", lambda: library.train_from_iterator(text.splitlines(), trainer)
-    door(f"Learn BPE, {scale} MB", lambda: rb.Tokenizer.bpe([text], 8000), None, *theirs)
+    entry_point(f"Learn BPE, {scale} MB", lambda: rb.Tokenizer.bpe([text], 8000), None, *theirs)
 
 
 @each_scale
-def test_eval(door, tmp_path, saved, scale):
+def test_eval(entry_point, tmp_path, saved, scale):
     folder, lm, peer, text = saved
     (file := tmp_path / "text.txt").write_text(text[: scale * 25_000])
 
@@ -92,29 +92,29 @@ def test_eval(door, tmp_path, saved, scale):
             peer(batch, labels=batch, use_cache=False)
 
     cold = command("eval", folder / "model", file, "--seq-len", SEQ_LEN)
-    door(f"`eval`, {25 * scale} kB", lambda: lm.evaluate(file, seq_len=SEQ_LEN), cold, "transformers", theirs)
+    entry_point(f"`eval`, {25 * scale} kB", lambda: lm.evaluate(file, seq_len=SEQ_LEN), cold, "transformers", theirs)
 
 
 @each_scale
-def test_logits(door, saved, scale):
+def test_logits(entry_point, saved, scale):
     (_, lm, peer, _), ids = saved, np.random.default_rng(0).integers(CONFIG.vocab_size, size=(3 * scale, 200))
     theirs = "transformers", lambda: peer(torch.tensor(ids), use_cache=False).logits.float().numpy()
-    door(f"`logits`, {3 * scale} x 200", lambda: lm.logits(ids), None, *theirs)
+    entry_point(f"`logits`, {3 * scale} x 200", lambda: lm.logits(ids), None, *theirs)
 
 
 @each_scale
-def test_long_prompt(door, saved, scale):
+def test_long_prompt(entry_point, saved, scale):
     folder, lm, peer, text = saved
     ids = torch.tensor(lm.tokenizer.encode(text[:99_000])[None, : 700 * scale]).long()
     prompt, options = lm.tokenizer.decode(ids[0]), dict(max_new_tokens=32, do_sample=False)
     cold = command("generate", folder / "model", prompt, "--max-new-tokens", 32, "--temperature", 0)
     ours, theirs = (lambda: lm.generate(prompt, 32, temperature=0)), (lambda: peer.generate(ids, **options))
-    door(f"`generate` 32 after {700 * scale:,}", ours, cold, "transformers", theirs)
+    entry_point(f"`generate` 32 after {700 * scale:,}", ours, cold, "transformers", theirs)
 
 
 @each_scale
 @pytest.mark.parametrize("name", ["save", "load", "resume"])
-def test_storing(door, tmp_path, saved, name, scale):
+def test_storing(entry_point, tmp_path, saved, name, scale):
     out, text = tmp_path / "run", saved[0] / "text.txt"
     shape = dict(d_model=512, n_layers=3 * scale, n_heads=8, d_ff=1408, seq_len=8, batch_size=1, val_fraction=0)
     lm = rb.train(text, out, steps=1, tokenizer="byte", progress=False, **shape).model
@@ -126,17 +126,17 @@ def test_storing(door, tmp_path, saved, name, scale):
 
     if name == "save":
         peer = AutoModelForCausalLM.from_pretrained(out)
-        door(title, lambda: lm.save(tmp_path / "a"), None, "transformers", lambda: peer.save_pretrained(tmp_path / "b"))
+        entry_point(title, lambda: lm.save(tmp_path / "a"), None, "transformers", lambda: peer.save_pretrained(tmp_path / "b"))
     elif name == "load":
-        door(title, lambda: rb.load(out), None, "transformers", opened)
+        entry_point(title, lambda: rb.load(out), None, "transformers", opened)
     else:
         floor = "reading it and saving", lambda: ([f.read_bytes() for f in out.glob("checkpoints/*/*")], lm.save(out))
         cold = command("train", "--out", out, "--resume")  # which also writes a sample
-        door(title, lambda: lm.fit(text, out=out, resume=True, progress=False), cold, *floor)
+        entry_point(title, lambda: lm.fit(text, out=out, resume=True, progress=False), cold, *floor)
 
 
 @each_scale
-def test_predict(door, tmp_path, scale):
+def test_predict(entry_point, tmp_path, scale):
     rng, n = np.random.default_rng(0), 100_000 * scale
     table = pd.DataFrame(rng.normal(size=(n, 6)).round(3), columns=list("abcdef"))
     table["town"], file = rng.choice(["Ayr", "Bath", "Cork"], n), tmp_path / "table.csv"
@@ -144,11 +144,11 @@ def test_predict(door, tmp_path, scale):
     model = rb.fit_table(table[:500].eval("y = a + b"), "y", out=tmp_path / "model", epochs=3, progress=False)
     floor = "pandas reading and writing it", lambda: pd.read_csv(file).assign(y=rng.random(n)).to_csv(index=False)
     cold = command("predict", tmp_path / "model", file)
-    door(f"`predict`, {n:,} rows", lambda: list(model.predict_csv(file)), cold, *floor)
+    entry_point(f"`predict`, {n:,} rows", lambda: list(model.predict_csv(file)), cold, *floor)
 
 
 @each_scale
-def test_plot(door, tmp_path, saved, scale):
+def test_plot(entry_point, tmp_path, saved, scale):
     out, n = tmp_path / "run", 20_000 * scale
     rb.train(saved[0] / "text.txt", out, steps=2, tokenizer="byte", progress=False)
     line = json.loads((out / "metrics.jsonl").read_text().splitlines()[-1])
@@ -163,4 +163,4 @@ def test_plot(door, tmp_path, saved, scale):
         ax.figure.savefig(tmp_path / "b.png")
 
     ours = (lambda: rb.plots.runs(out).savefig(tmp_path / "a.png")), command("plot", out)
-    door(f"`plot`, {n:,} steps", *ours, "pandas and Matplotlib", theirs)
+    entry_point(f"`plot`, {n:,} steps", *ours, "pandas and Matplotlib", theirs)
