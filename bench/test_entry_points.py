@@ -50,7 +50,7 @@ def entry_point(benchmark, record):
         whole = benchmark.pedantic(seconds, (cold, 1 if warm else 3)) if cold else None
         times = {"warm": ours, "cold": whole, "its time": theirs}
         cells = {key: "" if value is None else f"{value:.3f}" for key, value in times.items()}
-        record("entry_points, seconds", entry_point=name, **cells, beside=other_name, times=theirs / (ours or whole))
+        record("entry points, seconds", entry_point=name, **cells, beside=other_name, times=theirs / (ours or whole))
 
     return measure
 
@@ -126,7 +126,9 @@ def test_storing(entry_point, tmp_path, saved, name, scale):
 
     if name == "save":
         peer = AutoModelForCausalLM.from_pretrained(out)
-        entry_point(title, lambda: lm.save(tmp_path / "a"), None, "transformers", lambda: peer.save_pretrained(tmp_path / "b"))
+        entry_point(
+            title, lambda: lm.save(tmp_path / "a"), None, "transformers", lambda: peer.save_pretrained(tmp_path / "b")
+        )
     elif name == "load":
         entry_point(title, lambda: rb.load(out), None, "transformers", opened)
     else:

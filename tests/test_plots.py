@@ -72,3 +72,6 @@ def test_a_table_models_pictures_have_its_labels(run, tmp_path):
     assert [ax.get_title() for ax in rb.plots.overview(rb.load("model")).axes] == ["Loss", "Confusion matrix"]
     run("plot", "model", "--data", "t.csv", "--kind", "boundary", "--out", "b.svg")
     assert "bee" in (tmp_path / "b.svg").read_text()
+    curve = rb.plots.overview(rb.fit_table("t.csv", "b", drop=["kind"], epochs=2, progress=False), "t.csv", ["curve"])
+    cells = [float(row.split(",")[0]) for row in rows]
+    assert curve.axes[0].lines[0].get_xdata()[[0, -1]] == pytest.approx([min(cells), max(cells)], rel=0.1)

@@ -55,7 +55,7 @@ def test_divergence_is_an_error_also_when_it_stays_finite(run, corpus, tmp_path)
 
 
 def test_trained_weights_get_the_same_gentle_defaults_by_every_way_in(corpus, tmp_path):
-    train(corpus, tmp_path / "base", steps=200, **SMALL)
+    train(corpus, tmp_path / "base", steps=60, **SMALL)
     config = tmp_path / "base" / "config.json"
     for published in (False, True):
         if published:

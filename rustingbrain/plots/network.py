@@ -1,6 +1,6 @@
 """Pictures of what a Network computes. Each function returns the figure, and draws on `ax` if given one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,12 @@ GRID = 300
 MAX_POINTS = 3000
 MAX_IN_LEGEND = 10
 
+Encode = Callable[[np.ndarray], np.ndarray] | None
+"""From checked points, such as a table's cells, to the network's inputs."""
 
-def _sample(net: Network, x: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
-    x, y = net.check_batch(x, y)
+
+def _sample(net: Network, x: Any, y: Any, encode: Encode = None) -> tuple[np.ndarray, np.ndarray]:
+    x, y = (x, y) if encode else net.check_batch(x, y)
     rows = np.random.default_rng(0).permutation(len(x))[:MAX_POINTS]
     return x[rows], y[rows]
 
@@ -43,14 +46,14 @@ def _scatter(ax: Any, net: Network, points: np.ndarray, y: np.ndarray, labels: S
         _legend(ax, handles=marks, labels=[str(index if labels is None else labels[index])[:24] for index in present])
 
 
-def fitted_curve(net: Network, x: Any, y: Any, ax: Any = None) -> Any:
+def fitted_curve(net: Network, x: Any, y: Any, ax: Any = None, encode: Encode = None) -> Any:
     """A network of one input and one output over its data, with what each last hidden neuron adds to the output's z."""
-    if (net.config.sizes[0], net.config.sizes[-1]) != (1, 1):
+    if not encode and (net.config.sizes[0], net.config.sizes[-1]) != (1, 1):
         raise ValueError(f"A curve needs one input and one output, but the network is {list(net.config.sizes)}.")
-    x, y = _sample(net, x, y)
+    x, y = _sample(net, x, y, encode)
     grid = _around(x, 0.02)
     ax = axes_for(ax, "Fitted curve", xlabel="x", ylabel="y")
-    layers = net.trace(grid, np.zeros(GRID)).layers
+    layers = net.trace(encode(grid[:, None]) if encode else grid, np.zeros(GRID)).layers
     ax.scatter(x, y, s=14, color="0.6", label="data")
     ax.plot(grid, layers[-1].activation, color="black", label="network")
     if len(layers) > 1:
@@ -64,15 +67,18 @@ def fitted_curve(net: Network, x: Any, y: Any, ax: Any = None) -> Any:
     return ax.figure
 
 
-def decision_boundary(net: Network, x: Any, y: Any, labels: Sequence[object] | None = None, ax: Any = None) -> Any:
+def decision_boundary(
+    net: Network, x: Any, y: Any, labels: Sequence[object] | None = None, ax: Any = None, encode: Encode = None
+) -> Any:
     """The class that a network of two inputs gives each point of the plane, under its data."""
-    if net.config.sizes[0] != 2 or not net.config.gives_classes:
+    if not encode and (net.config.sizes[0] != 2 or not net.config.gives_classes):
         raise ValueError(
             "A decision boundary needs a classifier with two inputs; for more, see the hidden layer's view."
         )
-    x, y = _sample(net, x, y)
+    x, y = _sample(net, x, y, encode)
     first, second = np.meshgrid(_around(x[:, 0], 0.15), _around(x[:, 1], 0.15))
-    chosen = net.predict_classes(np.stack([first.ravel(), second.ravel()], axis=1)).reshape(first.shape)
+    plane = np.stack([first.ravel(), second.ravel()], axis=1)
+    chosen = net.predict_classes(encode(plane) if encode else plane).reshape(first.shape)
     ax = axes_for(ax, "Decision boundary", xlabel="input 1", ylabel="input 2")
     for index in np.unique(chosen):
         ax.contourf(first, second, chosen == index, [0.5, 1.5], colors=f"C{index}", alpha=0.2)

@@ -41,11 +41,14 @@ def overview(model: Any, data: StrPath | tuple[Any, Any] | None = None, kinds: S
     if data is not None:
         x, y = net.check_batch(*(model.arrays(data) if is_table else _arrays(data)))
         held_out = net.evaluate(x, y)
-        n_inputs, *hidden, n_outputs = net.config.sizes
-        if n_inputs == n_outputs == 1:
-            pictures["curve"] = partial(fitted_curve, net, x, y)
-        if n_inputs == 2 and net.config.gives_classes:
-            pictures["boundary"] = partial(decision_boundary, net, x, y, labels)
+        points, encode = x, None
+        if is_table and all(column.kind == "number" for column in model.inputs):  # each is several inputs
+            points, encode = model.cells(data), model.encode
+        *hidden, n_outputs = net.config.sizes[1:]
+        if points.shape[1] == n_outputs == 1:
+            pictures["curve"] = partial(fitted_curve, net, points, y, encode=encode)
+        if points.shape[1] == 2 and net.config.gives_classes:
+            pictures["boundary"] = partial(decision_boundary, net, points, y, labels, encode=encode)
         if hidden:
             pictures["hidden"] = partial(hidden_view, net, x, y, labels=labels)
         if net.n_parameters == 2 or "surface" in kinds:  # of a larger network it is only a slice

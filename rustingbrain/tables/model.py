@@ -85,6 +85,15 @@ class TableModel:
         rows = slice(0, len(actual))
         return columns.encode(self.inputs, parsed, rows), columns.encode([self.target], [actual], rows)
 
+    def cells(self, table: "pd.DataFrame | StrPath") -> np.ndarray:
+        """For a model of number columns: the rows with a target, with the mean in place of an empty or wild cell."""
+        pairs = zip(self.inputs, self._labelled(table, {})[0], strict=True)
+        return np.stack([np.where(c.missing(x), c.mean, x) for c, x in pairs if isinstance(c, Number)], axis=1)
+
+    def encode(self, cells: np.ndarray) -> np.ndarray:
+        """Rows like those of `cells`, as the network's x."""
+        return columns.encode(self.inputs, list(cells.T), slice(None))
+
     def _labelled(self, table: Any, reading: dict[str, Any]) -> tuple[list[np.ndarray], np.ndarray]:
         opened, _, parsed = self._read(table, reading)
         position = opened.find(self.target.name, "the target")
