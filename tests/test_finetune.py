@@ -12,6 +12,7 @@ import pytest
 
 import rustingbrain as rb
 from rustingbrain.data.examples.reader import ExampleReader, split_examples
+from rustingbrain.formats import checkpoints
 
 from .toys import DENSE, MOE
 
@@ -328,4 +329,5 @@ def test_a_run_of_the_first_version_resumes_on_corrected_tokens():
     progress = Path("tuned/checkpoints/step-0000002/checkpoint.json")
     progress.write_text(progress.read_text().replace('"whole_examples": true,', ""))
     with pytest.warns(UserWarning, match="goes on with the corrected tokens"):
-        assert finetune(out="tuned", resume=True, steps=3).history.steps == 3
+        assert list(finetune(out="tuned", resume=True, steps=3).history.val_losses) == [3]
+    assert checkpoints.best(Path("tuned")).step == 3

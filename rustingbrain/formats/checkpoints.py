@@ -104,10 +104,12 @@ def reading(path: Path) -> Iterator[dict[str, Any]]:
 
 def best(run: Path) -> Ranked | None:
     """The stored weights with the lowest validation loss. Of equals, a checkpoint and then the earlier."""
-    ranked = []
+    ranked, data = [], None
     for folder in [*listed(run), run / FOLDER / BEST]:
         try:
             with reading(folder / PROGRESS) as progress:
+                if progress.get("data", data) != data:  # earlier losses were measured on other tokens
+                    ranked, data = [], progress["data"]
                 if progress["val_loss"] is not None and math.isfinite(progress["val_loss"]):
                     ranked.append(Ranked(progress["val_loss"], int(progress["step"]), folder))
         except (OSError, ValueError):  # a damaged old checkpoint is not the best, and no reason to stop

@@ -80,6 +80,7 @@ def read_progress(checkpoint: Path, data: TrainingData, config: RunConfig) -> tu
             "parts of some examples out. The run goes on with the corrected tokens.",
             stacklevel=1,
         )
+        history.val_losses.clear()
     elif fingerprint != data.fingerprint:
         raise ValueError(
             f"The text is not what {checkpoint} was trained on: a file has changed, come or gone. "
