@@ -83,6 +83,12 @@ def test_a_table_gives_its_text_column(field, dialect, tmp_path):
     assert whole(tmp_path / "a.csv") == whole(tmp_path / "b") == texts
 
 
+@pytest.mark.parametrize("title", ["Reviews of May\n\n", "Reviews,\n# Exported: 2024-05-31,\n,\n"])
+def test_a_title_above_the_header_is_skipped(title, tmp_path):
+    put(tmp_path, {"a.csv": f"{title}id,text\n1,Very good\n", "b.csv": 'text\n"prompt, and kind"\n'})
+    assert (whole(tmp_path / "a.csv"), whole(tmp_path / "b.csv")) == (["Very good"], ["prompt, and kind"])
+
+
 @pytest.mark.parametrize("kind", ["byte", "char"])
 def test_without_an_end_token_a_line_break_parts_documents(kind, tmp_path):
     assert sides(read(put(tmp_path, {"a.jsonl": jsonl(["ab", "cd"])}), kind))[0] == ["ab\ncd"]
@@ -106,7 +112,7 @@ def test_without_an_end_token_a_line_break_parts_documents(kind, tmp_path):
         ("a.json", '[\n{"text": "a"},\n{"text": b}]', "a.json, line 3: not JSON"),
         ("a.csv", 'id,text\n1,"a\nb"\n2,c,d\n', "a.csv, line 4: 3 cells"),
         ("a.csv", 'id,text\n1,"a\n2,b\n', "a.csv, line 2: unexpected end"),
-        ("a.csv", "Reviews,\nid,text\n1,a b\n", "a.csv, line 2: .* first row must name the columns"),
+        ("a.csv", "Reviews,\nid,body\n1,a b\n", "a.csv, line 2: .* first row must name the columns"),
         ("a.csv", "1,Good cat\n2,Bad dog\n", 'no field "text"'),
         ("a.csv", "title,body\nA cat,It sat\n", "--text-field"),
         ("a.xlsx", "text", "Unpack or convert"),

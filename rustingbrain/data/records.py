@@ -5,7 +5,7 @@ import io
 import json
 import re
 from collections.abc import Iterator
-from itertools import chain, dropwhile
+from itertools import chain, dropwhile, islice
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -26,6 +26,8 @@ FORMATS = {
 }
 LONGEST_LINE = 1 << 26
 _ROWS_AT_ONCE = 64
+_MAX_TITLE_LINES = 10
+_USUAL_COLUMNS = {"text", "messages", "conversations", "prompt", "instruction", "question"}
 _SPACE = re.compile(r"\s*")
 
 
@@ -95,8 +97,10 @@ def _not_json(name: str, line: int, error: Exception) -> ValueError:
 
 def _csv(file: Path, stream: TextIO) -> Iterator[Record]:
     """The first row names the columns, and shows what separates them."""
+    numbered = enumerate(_lines(file, stream), 1)
+    top = list(islice(numbered, _MAX_TITLE_LINES))
     # Excel's "sep=;" line says no more than the header does.
-    lines = dropwhile(lambda x: re.fullmatch(r"[\s,;]*|sep=.\s*", x[1]), enumerate(_lines(file, stream), 1))
+    lines = dropwhile(lambda x: re.fullmatch(r"[\s,;]*|sep=.\s*", x[1]), chain(_below_titles(top), numbered))
     first, header = next(lines, (1, ""))
     separator = max("\t,;|" if suffix(file) == ".tsv" else ",;\t|", key=header.count)
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
@@ -128,6 +132,17 @@ def _csv(file: Path, stream: TextIO) -> Iterator[Record]:
             f"{place}: {error}. The first row must name the columns. A cell that holds {separator!r}, a quote or a "
             "line break must be in quotes, with its own quotes doubled."
         ) from None
+
+
+def _below_titles(top: list[tuple[int, str]]) -> list[tuple[int, str]]:
+    """Lines of one cell are titles, if a header follows that names a column which we know."""
+    for i, (_, line) in enumerate(top):
+        cells = [name for cell in re.split(r"[,;\t|]", line) if (name := cell.strip(' "\r\n').lower())]
+        if len(cells) > 1:
+            return top[i:] if _USUAL_COLUMNS.intersection(cells) else top
+        if _USUAL_COLUMNS.intersection(cells):  # the header of a single column
+            break
+    return top
 
 
 def _parquet(file: Path, only: str | None) -> Iterator[Record]:
