@@ -66,6 +66,14 @@ def test_pruning_spares_an_adapters_base(base, adapter):
     np.testing.assert_array_equal(logits(adapter), wanted)
 
 
+def test_an_adapter_on_a_checkpoint_outlives_the_runs_checkpoints(base):
+    lm = rb.load(checkpoints.latest(base), **EXACT)
+    lm.add_adapter(2)
+    lm.save_adapter("adapter")
+    shutil.rmtree(base / checkpoints.FOLDER)
+    np.testing.assert_array_equal(logits("adapter"), lm.logits(IDS))
+
+
 @pytest.mark.parametrize("model", [None, "moved/base"])
 def test_a_base_and_its_adapter_move_together(adapter, model):
     wanted = logits(adapter)

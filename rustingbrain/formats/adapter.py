@@ -18,7 +18,7 @@ from ..data.text import read_json
 from ..data.tokenizer import Tokenizer
 from ..models.transformer import Block, Transformer
 from ..nn import Dense
-from . import adapter_base, destination, hub, huggingface, lm, tensors
+from . import adapter_base, checkpoints, destination, hub, huggingface, lm, tensors
 from .folder import ADAPTER_CONFIG as CONFIG
 from .folder import ADAPTER_WEIGHTS as WEIGHTS
 from .folder import FILES, check_saveable, holds_our_model, replacing
@@ -132,6 +132,8 @@ def claim_base(base: str, model: Transformer, digest: str) -> bool:
         return False
     with suppress(OSError):  # what cannot be marked cannot be replaced either
         (folder / adapter_base.MARKER).write_text(digest, "ascii")
+        if checkpoints.is_checkpoint(folder):  # users delete those by hand
+            adapter_base.preserve(folder)
     return True
 
 

@@ -30,7 +30,7 @@ WIDTHS = (64, 48, 32)
 DROPOUT = 0.1
 OPTIMIZER = AdamW(lr=3e-3, betas=(0.9, 0.999), weight_decay=0.1)
 MAX_EPOCHS, PATIENCE_STEPS, MIN_PATIENCE = 500, 400, 8
-COOLDOWN_FRACTION, COOLDOWN_LR_FACTOR = 0.25, 1 / 6
+COOLDOWN_FRACTION, COOLDOWN_LR_FACTOR = 0.5, 1 / 12
 """The final epochs at a low learning rate, relative to the epochs that were kept and to the learning rate."""
 LISTED_ROWS = 20
 
