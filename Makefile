@@ -5,6 +5,9 @@ CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version: \([0-9
 comma := ,
 WITH_CUDA := $(if $(CUDA),$(comma)$(CUDA))
 
+# For the peers' downloads: httpcore2 2.19 cannot connect under a timeout of over 24 days.
+export HF_HUB_ETAG_TIMEOUT := 300
+
 .PHONY: demo test test-peers test-kernels test-cupy bench gpu-report
 
 demo: .venv/.user

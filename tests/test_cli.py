@@ -124,6 +124,7 @@ def test_bench_and_its_comparison(run, monkeypatch, tmp_path):
     assert (tmp_path / "c.png").read_bytes().startswith(b"\x89PNG")
     (tmp_path / "b.json").write_text(json.dumps(json.loads(text) | {"suite_version": 0}))
     assert "different work" in run("bench", "--compare", "a.json", "b.json", code=1).err
+    assert "gpu-report" in run("bench", "--precision", "float8", code=1).err
     assert "c.png is not the output" in run("bench", "--compare", "c.png", code=1).err
 
 

@@ -12,7 +12,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import rustingbrain as rb
-from rustingbrain.formats import checkpoints, families, published
+from rustingbrain.formats import checkpoints, families, hub, published
 from tests.toys import DENSE, OPTIONS, batch, with_lively_weights
 
 IDS = batch(0)[0]
@@ -248,3 +248,10 @@ def test_a_mistyped_path_is_not_sought_on_the_hub(hub, run):
     assert not hub
     assert rb.load("hf://owner/model", "numpy").config.n_layers == 2
     assert "a/b does not exist here, and cannot be downloaded" in run("export", "a/b", "--out", "x.gguf", code=1).err
+
+
+def test_a_timeout_that_means_no_limit_is_one_that_the_client_can_wait_for(monkeypatch, tmp_path):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT", 10**9)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: tmp_path)
+    hub.find("hf://owner/name")
+    assert 3600 < huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT < 2**31 / 1000

@@ -14,7 +14,7 @@ from rustingbrain.data.examples.batches import PackedBatches
 from rustingbrain.formats import checkpoints
 from rustingbrain.runs.config import default_learning_rate
 from tests.test_finetune import CHATS
-from tests.test_runs import SMALL, train
+from tests.test_runs import SMALL, logged, train
 from tests.toys import DENSE
 
 
@@ -108,3 +108,25 @@ def test_work_grows_with_the_steps_taken_and_not_with_the_epochs(story, monkeypa
     monkeypatch.setattr(PackedBatches, "__init__", lambda self, *a, **k: (made.append(self), init(self, *a, **k))[1])
     assert rb.finetune(lm, CHATS, epochs=10_000, steps=1, progress=False).history.steps == 1
     assert len(made[0]._first_steps) < 5
+
+
+def test_every_setting_works_by_every_way_in(run, corpus, tmp_path):
+    train(corpus, "base", steps=3, **SMALL)
+    (tmp_path / "tune.toml").write_text('model = "base"\ndata = "story.txt"\nrank = 2\nbatch_size = 2\n')
+    assert (
+        json.loads(run("finetune", "--config", "tune.toml", "--tokens", 96, "--out", "tuned", "--json").out)["steps"]
+        == 3
+    )
+    assert rb.load("tuned", "cpu").adapter_config.rank == 2
+
+    def fit(steps, **options):
+        lm = rb.load("base", "cpu")
+        lm.add_adapter(2)
+        lm.fit(corpus, steps, out="fitted", lr=0.5e-2, schedule=lambda step: 1 / (1 + step), progress=False, **options)
+        return lm
+
+    fit(2)
+    lm = fit(4, resume=True)
+    assert logged(tmp_path / "fitted", "learning_rate") == pytest.approx([0.5e-2 / n for n in (1, 2, 3, 4)])
+    assert (tmp_path / "fitted" / "adapter_config.json").exists()
+    np.testing.assert_array_equal(rb.load("fitted", "cpu").logits([[1, 2]]), lm.logits([[1, 2]]))

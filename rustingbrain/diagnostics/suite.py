@@ -67,6 +67,8 @@ def bench(
 
     `profile` breaks every training step down by kernel, not only those of the suite's own choice.
     """
+    if precision == "float8":
+        raise ValueError("The suite runs in float32 and bfloat16. In a checkout, make gpu-report times float8.")
     results = []
     for name in [backend] if backend else list(NAMES):
         # Each workload opens the backend afresh, which resets its peak memory.

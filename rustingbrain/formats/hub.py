@@ -17,6 +17,8 @@ PREFIX = "hf://"
 
 _NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _SMALL_FILES = [CONFIG, INDEX, *TOKENIZER_FILES, MORE_TEMPLATES, ADAPTER_CONFIG]
+_MAX_TIMEOUT = 2_000_000
+"""In seconds. httpcore2 2.19 cannot connect with a longer one, which people set to mean no limit."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ def find(model: StrPath, revision: str | None = None) -> Source:
 
 
 def _download(name: str, revision: str | None, failure: str) -> Source:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import constants, snapshot_download
     from huggingface_hub.utils import tqdm
 
     class Silent(tqdm):
@@ -67,6 +69,7 @@ def _download(name: str, revision: str | None, failure: str) -> Source:
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(*args, **options | {"disable": True})
 
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _MAX_TIMEOUT)
     with _reported(failure):
         snapshot = snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES, tqdm_class=Silent)
     return Source(Path(snapshot), name, on_hub=True)
