@@ -12,7 +12,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import rustingbrain as rb
-from rustingbrain.formats import checkpoints, families, hub, published
+from rustingbrain.formats import checkpoints, families, published
+from rustingbrain.formats.hub import find
 from tests.toys import DENSE, OPTIONS, batch, with_lively_weights
 
 IDS = batch(0)[0]
@@ -253,5 +254,5 @@ def test_a_mistyped_path_is_not_sought_on_the_hub(hub, run):
 def test_a_timeout_that_means_no_limit_is_one_that_the_client_can_wait_for(monkeypatch, tmp_path):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT", 10**9)
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: tmp_path)
-    hub.find("hf://owner/name")
+    find("hf://owner/name")
     assert 3600 < huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT < 2**31 / 1000
