@@ -43,9 +43,9 @@ PRETRAINED_RATIO = 4
 """Weights count as pretrained if they have seen more than this many times the tokens that the run will add."""
 PRETRAINED_LR_FACTOR = 0.1
 """Of the learning rate for training from scratch, which would undo what the model knows."""
-LORA_LR_FACTOR, MIN_LORA_LR = 1 / 3, 2e-4
-"""Likewise for an adapter, whose best rate falls more slowly with the model's width. At the full rate, 300 tool calls
-made SmolLM2-135M-Instruct forget how to answer a plain question."""
+LORA_LR_FACTOR, MIN_LORA_LR = 2 / 3, 2e-4
+"""Likewise for an adapter, whose best rate falls more slowly with the model's width. On SmolLM2-135M-Instruct, the full
+rate spoilt plain answers after tuning on tool calls, and a third of it learnt only half of a new set of facts."""
 MAX_MUON_COST = 1.5
 """Muon's FLOPs as a multiple of the model's. At 1.3, which is the `moe` preset's, it still wins by the clock."""
 
