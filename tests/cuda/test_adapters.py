@@ -13,8 +13,8 @@ from tests.tuning import examples, with_lively_adapter
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # such as that of a step that cannot be recorded
 
 
-def trained(config, backend, precision):
-    lm = with_lively_adapter(rb.TransformerLm(replace(config, n_layers=1), backend, precision))
+def trained(config, backend, precision, tokens=()):
+    lm = with_lively_adapter(rb.TransformerLm(replace(config, n_layers=1), backend, precision), tokens=tokens)
     trainer, batches = rb.Trainer(lm, rb.AdamW(3e-3)), PackedBatches(examples(20), 6, 32, None, 0)
     losses = [trainer.step(*batches(step)) for step in range(batches.steps(1) + 1)]
     return lm, [*map(float, losses), trainer.evaluate(*batches.sample(64))]
@@ -31,6 +31,13 @@ def test_losses_match_the_cpu_and_merging_keeps_the_logits(card, name, config, p
     logits = lm.logits([[1, 2, 3]])
     lm.merge_adapter()
     np.testing.assert_allclose(lm.logits([[1, 2, 3]]), logits, rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_trained_token_rows_match_the_cpu(card, tied):
+    config = replace(DENSE, tie_embeddings=tied)
+    losses = trained(config, card("cuda", "bfloat16"), "bfloat16", tokens=[1, 7])[1]
+    np.testing.assert_allclose(losses, trained(config, "numpy", "float32", tokens=[1, 7])[1], rtol=0, atol=2e-2)
 
 
 def test_finetune_saves_an_adapter_that_the_cpu_opens(card, tmp_path):

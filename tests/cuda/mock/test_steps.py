@@ -70,6 +70,13 @@ def test_lora_on_packed_examples(changes):
     assert not library.cupy_kernels()
 
 
+def test_an_adapters_token_rows_are_captured_too():
+    """They are plain array code, so this step does launch CuPy's kernels."""
+    lm = model()
+    lm.add_adapter(rank=8, tokens=[1, 7])
+    steady_steps(rb.Trainer(lm), *miniature.batch(lm.config, 4, packed=True))
+
+
 @pytest.mark.parametrize(("precision", "library_call"), [("bfloat16", "cuBLASLt"), ("float8", "cuBLASLt FP8")])
 @pytest.mark.parametrize("winner", [1, 2, -1])
 def test_any_of_cublaslts_proposals_can_win(events, precision, library_call, winner):
