@@ -1,13 +1,13 @@
 """Files as people save them give the values that they mean, or a message that names the place."""
 
 import datetime
-import gzip
 
 import numpy as np
 import openpyxl
 import pandas as pd
 import pytest
 
+from rustingbrain.data.text import COMPRESSED
 from rustingbrain.tables.categories import group
 from rustingbrain.tables.dates import holds_dates, read_dates
 from rustingbrain.tables.numbers import holds_codes, holds_numbers, read_numbers
@@ -215,9 +215,12 @@ def test_whole_numbers_among_codes_are_codes(column, others, codes):
     assert holds_codes(column([*range(10), *others]), 0) == codes
 
 
-def test_a_compressed_file(tmp_path):
-    (tmp_path / "t.csv.gz").write_bytes(gzip.compress(CLEAN.encode()))
-    np.testing.assert_array_equal(read_numbers(open_table(tmp_path / "t.csv.gz", [], ReadOptions()), 1).values, SIZES)
+@pytest.mark.parametrize("suffix", COMPRESSED)
+def test_a_compressed_file(tmp_path, suffix):
+    path = tmp_path / f"t.csv{suffix}"
+    with COMPRESSED[suffix](path, "wb") as file:
+        file.write(CLEAN.encode())
+    np.testing.assert_array_equal(read_numbers(open_table(path, [], ReadOptions()), 1).values, SIZES)
 
 
 def test_cells_merged_over_rows_hold_for_each(tmp_path):

@@ -11,7 +11,6 @@ from ..data.text import StrPath
 from ..data.tokenizer import Tokenizer
 from ..formats import adapter as adapter_format
 from ..formats import adapter_base, checkpoints, destination, folder, hub, lm, network
-from ..formats import folder as folder_format
 from ..models.transformer import Block, BlockType
 from ..training import adapters
 from ..training.epoch_loop import EpochHistory
@@ -99,25 +98,25 @@ def _language_model(source: hub.Source, fields: dict[str, Any], block: BlockType
     return model
 
 
-def _load_adapted(folder: Path, base: StrPath | None, open_base: Callable[[hub.Source], Any]) -> Any:
+def _load_adapted(path: Path, base: StrPath | None, open_base: Callable[[hub.Source], Any]) -> Any:
     """The adapter on `base` or on the model that it names, with the folder's tokenizer if it has one."""
     errors = []
-    for source in [find_model(base)] if base else adapter_format.base_sources(folder):
+    for source in [find_model(base)] if base else adapter_format.base_sources(path):
         try:
             lm = open_base(source)
             if isinstance(lm, Network):
-                raise ValueError(f"The base model of {folder} must be a language model, and {source.name} is not.")
-            lm.load_adapter(folder)
+                raise ValueError(f"The base model of {path} must be a language model, and {source.name} is not.")
+            lm.load_adapter(path)
             break
         except (OSError, ValueError) as error:
             errors.append(error.with_traceback(None))
             lm = None
     else:
         raise errors[0]
-    if len(adapter_format.stored_digest(folder) or "") == adapter_base.HALF_DIGEST:  # version 0.1.0 marked no base
+    if len(adapter_format.stored_digest(path) or "") == adapter_base.HALF_DIGEST:  # version 0.1.0 marked no base
         adapter_format.claim_base(source.name, lm, adapter_base.digest(lm))
-    if (folder / folder_format.TOKENIZER).exists():
-        tokenizer, ends = Tokenizer.load(folder), lm.tokenizer.end_ids if lm.tokenizer else ()
+    if (path / folder.TOKENIZER).exists():
+        tokenizer, ends = Tokenizer.load(path), lm.tokenizer.end_ids if lm.tokenizer else ()
         tokenizer.end_ids = tuple(dict.fromkeys([*tokenizer.end_ids, *ends]))  # peft saves no generation config
         lm.tokenizer = tokenizer
     return lm

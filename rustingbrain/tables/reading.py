@@ -28,7 +28,7 @@ SEPARATORS = "\t;,|"
 HEAD_CHARACTERS = 1 << 22
 BLOCK_BYTES = 1 << 23
 WORKBOOKS, PARQUET = (".xlsx", ".xlsm"), (".parquet", ".pq")
-UNREADABLE = (".xls", ".xlsb", ".ods", ".numbers", ".json", ".jsonl", ".zip", ".zst")
+UNREADABLE = (".xls", ".xlsb", ".ods", ".numbers", ".json", ".jsonl", ".zip")
 
 
 def open_table(source: Any, wanted: Sequence[str], options: ReadOptions) -> Table:
