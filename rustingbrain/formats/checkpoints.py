@@ -104,7 +104,8 @@ def reading(path: Path) -> Iterator[dict[str, Any]]:
 
 def best(run: Path) -> Ranked | None:
     """The stored weights with the lowest validation loss. Of equals, a checkpoint and then the earlier."""
-    ranked, data = [], None
+    ranked: list[Ranked] = []
+    data = None
     for folder in [*listed(run), run / FOLDER / BEST]:
         try:
             with reading(folder / PROGRESS) as progress:

@@ -27,13 +27,16 @@ class TokenRows(Module):
         slots = self._slots.take(ids)
         replaced, slots = (slots >= 0)[:, None], xp.maximum(slots, 0)
 
+        def chosen(own: Array, other: Array) -> Array:
+            return xp.where(replaced, own, other).astype(run.dtype, copy=False)  # CuPy promotes bfloat16 to float32
+
         def backward(dy: Array) -> tuple[Array]:
             zeros = xp.zeros_like(dy)
             if run.learns(self.rows):
-                run.backend.embedding_backward(xp.where(replaced, dy, zeros), slots, run.gradient(self.rows))
-            return (xp.where(replaced, zeros, dy),)
+                run.backend.embedding_backward(chosen(dy, zeros), slots, run.gradient(self.rows))
+            return (chosen(zeros, dy),)
 
-        y = xp.where(replaced, run.backend.embedding(slots, self.rows.weight, run.dtype), frozen.data)
+        y = chosen(run.backend.embedding(slots, self.rows.weight, run.dtype), frozen.data)
         return run.record(backward, [frozen], y)[0]
 
     def logits(self, backend: Backend, x: Array, head: Parameter, wide: bool) -> Array:
