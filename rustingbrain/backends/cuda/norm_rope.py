@@ -138,11 +138,13 @@ def _norm_rope_backward(
         _add_column_sums(dk_gain + pair, (pair < HALF) & is_key, HALF, dgain_a, dgain_b)
 
 
-def _options(heads: Heads, with_values: bool) -> dict[str, Any]:
+def _options(heads: Heads, qkv: Array, with_values: bool, min_rows: int = 1) -> dict[str, Any]:
     pairs = power_of_two(heads.head_dim // 2)
+    rows = max(cdiv(TILE_ELEMENTS, 2 * pairs), min_rows)
+    warps = min(rows * pairs * qkv.dtype.itemsize // (16 * 32), 8)  # a thread loads 16 bytes of each half
     covered = heads.n_heads + heads.n_kv_heads * (2 if with_values else 1)
     shape = dict(HEADS=heads.n_heads, KV_HEADS=heads.n_kv_heads, COVERED=covered, HALF=heads.head_dim // 2)
-    return shape | dict(ROWS=cdiv(TILE_ELEMENTS, 2 * pairs), PAIRS=pairs)
+    return shape | dict(ROWS=rows, PAIRS=pairs, warps=warps)
 
 
 def _norm_and_angles(op: NormRope) -> tuple[Any, ...]:
@@ -153,7 +155,7 @@ def _norm_and_angles(op: NormRope) -> tuple[Any, ...]:
 def norm_rope(backend: TritonBackend, qkv: Array, op: NormRope, keep: bool) -> Array | None:
     if not runs(backend, rope, rms_norm):
         return Backend.norm_rope(backend, qkv, op, keep)
-    rows, options = len(qkv), _options(op.heads, with_values=op.bias is not None)
+    rows, options = len(qkv), _options(op.heads, qkv, with_values=op.bias is not None)
     kept = backend.empty((rows, op.heads.q_width + op.heads.kv_width), qkv.dtype) if op.gains and keep else None
     grid = (cdiv(rows, options["ROWS"]) * options["COVERED"],)
     backend.launch(_norm_rope, grid, qkv, op.bias, *_norm_and_angles(op), kept, rows, **options)
@@ -183,10 +185,9 @@ def _launch_backward(
     backend: TritonBackend, dqkv: Array, kept: Array, op: NormRope, gradients: NormRopeGradients, result: Float8 | None
 ) -> None:
     dbias, *_ = gradients
-    rows, options = len(dqkv), _options(op.heads, with_values=dbias is not None or result is not None)
+    with_values = dbias is not None or result is not None
+    rows, options = len(dqkv), _options(op.heads, dqkv, with_values, min_rows=32 if result else 1)
     options["IS_E5M2"] = result is not None and result.scale.dtype == E5M2
-    if result:
-        options |= dict(ROWS=max(options["ROWS"], 32), warps=8)
     programs = PROGRAMS_PER_MULTIPROCESSOR * backend.device.card.multiprocessors
     programs_per_head = min(cdiv(rows, options["ROWS"]), cdiv(programs, options["COVERED"]))
     float8 = outputs(result) if result else (None, None, None)
