@@ -37,12 +37,20 @@ def last_logits(model, text):
 
 
 def perplexity(model, text, window, n_windows):
+    """From the log-probabilities that llama-perplexity saves: it can exit before its logger prints the result."""
+    file = model.with_suffix(".logprobs")
     options = "-c", window, "-b", window, "--chunks", n_windows, "--no-escape", "--no-warmup", "-t", 1
-    for _ in range(10):  # on a busy machine, about one run in eight exits before it has printed its last lines
-        printed = _run("llama-perplexity", model, "-f", _text_file(model, text), *options)
-        if found := re.search(r"Final estimate: PPL = ([\d.]+)", printed):
-            return float(found[1])
-    raise AssertionError(printed[-3000:])
+    _run("llama-perplexity", model, "-f", _text_file(model, text), "--save-all-logits", file, *options)
+    with file.open("rb") as saved:
+        assert saved.read(8) == b"_logits_"
+        saved_window, vocab_size, saved_windows = np.fromfile(saved, np.int32, 3)
+        assert (saved_window, saved_windows) == (window, n_windows)
+        ids = np.fromfile(saved, np.int32, window * n_windows).reshape(n_windows, window)
+        rows = np.fromfile(saved, [("scale", "f4"), ("least", "f4"), ("codes", "u2", vocab_size + vocab_size % 2)])
+    targets = ids[:, window // 2 + 1 :].ravel()
+    assert len(rows) == len(targets)
+    logprobs = rows["least"] + rows["scale"] * rows["codes"][np.arange(len(rows)), targets]
+    return float(np.exp(-logprobs.mean(dtype=np.float64)))
 
 
 def our_perplexity(lm, text, window, n_windows):
