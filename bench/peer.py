@@ -5,7 +5,8 @@ import torch._functorch.config
 from torch import nn
 from torch.nn import functional as F
 
-from rustingbrain.models.transformer import rope_table
+from rustingbrain.models.transformer import rope_inv_freq
+from rustingbrain.nn.attention import rope_table
 
 # Compile the backward with the forward, so that filling the cache takes no whole step.
 torch._functorch.config.force_non_lazy_backward_lowering = True
@@ -122,17 +123,22 @@ class Lm(nn.Module):
         self.embedding = nn.Embedding(config.vocab_size, config.d_model)
         self.layers = nn.ModuleList(Block(config, layer) for layer in range(config.n_layers))
         self.norm = nn.RMSNorm(config.d_model, config.norm_eps)
-        self.register_buffer("table", torch.tensor(rope_table(config, config.max_seq_len)).float(), persistent=False)
+        table = rope_table(rope_inv_freq(config), config.max_seq_len)
+        self.register_buffer("table", torch.tensor(table).float(), persistent=False)
         for parameter in self.parameters():
             if parameter.ndim > 1:
                 nn.init.normal_(parameter, std=0.02)
 
-    def forward(self, inputs, targets):
+    def logits(self, inputs):
         x, router_loss = self.embedding(inputs), 0.0
         for layer in self.layers:
             x, loss = layer(x, self.table[: inputs.shape[1]])
             router_loss = router_loss + loss
-        loss = F.cross_entropy(F.linear(self.norm(x), self.embedding.weight).flatten(0, 1).float(), targets.flatten())
+        return F.linear(self.norm(x), self.embedding.weight), router_loss
+
+    def forward(self, inputs, targets):
+        logits, router_loss = self.logits(inputs)
+        loss = F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
         return loss + router_loss, loss
 
 

@@ -6,17 +6,19 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 # Each public name loads its module when first used, so that importing the package, and `--help`, are instant.
-_MODULES = ("nn", "plots")
+_MODULES = ("nn", "ops", "plots")
 _HOMES = {
     "Backend": "backends",
     "BackendUnavailableError": "backends",
     "get_backend": "backends",
+    "value_and_grad": "nn.gradients",
     "LmConfig": "models.config",
     "RopeScaling": "models.config",
     "Tokenizer": "data.tokenizer",
     "Adam": "training.optimizers",
     "AdamW": "training.optimizers",
     "Muon": "training.optimizers",
+    "Optimizer": "training.optimizers",
     "SGD": "training.optimizers",
     "WarmupCosine": "training.schedules",
     "WarmupStableDecay": "training.schedules",
@@ -48,6 +50,7 @@ _HOMES |= {
 
 if TYPE_CHECKING:
     from . import nn as nn
+    from . import ops as ops
     from . import plots as plots
     from .api.estimators import NetworkClassifier as NetworkClassifier
     from .api.estimators import NetworkRegressor as NetworkRegressor
@@ -69,6 +72,7 @@ if TYPE_CHECKING:
     from .loading import load as load
     from .models.config import LmConfig as LmConfig
     from .models.config import RopeScaling as RopeScaling
+    from .nn.gradients import value_and_grad as value_and_grad
     from .runs.step_loop import DivergedError as DivergedError
     from .tables.fit import fit_table as fit_table
     from .tables.model import TableModel as TableModel
@@ -77,6 +81,7 @@ if TYPE_CHECKING:
     from .training.optimizers import Adam as Adam
     from .training.optimizers import AdamW as AdamW
     from .training.optimizers import Muon as Muon
+    from .training.optimizers import Optimizer as Optimizer
     from .training.schedules import WarmupCosine as WarmupCosine
     from .training.schedules import WarmupStableDecay as WarmupStableDecay
     from .training.trainer import Trainer as Trainer

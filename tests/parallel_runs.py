@@ -66,6 +66,12 @@ def on_the_cpu(world):
     compare(world, lm(config, "float64", "numpy"), rb.AdamW(3e-3), batches, 1e-12)
     compare(world, lambda: rb.Network([5, 2, 3], output="softmax"), rb.Muon(0.01), [blobs()] * 3)
 
+    def summed(model, inputs, targets):
+        return -model.logprobs(inputs, targets).sum(axis=1)
+
+    trainers = compare(world, lm(DENSE), rb.SGD(0.01), batches, micro_batch_size=2, loss=summed)
+    assert_close(*(trainer.gradients(*batches[0]) for trainer in trainers), 1e-4)
+
     # At the default precision: the state passes through one process and back, and nothing of it changes.
     together, alone = compare(world, lm(MOE, "auto"), rb.Muon(3e-3), batches[:1], 1e-2, moments="bfloat16")
     twin = rb.Trainer(lm(MOE, "auto")(), rb.Muon(3e-3), 0.5, moments="bfloat16", world=world)

@@ -104,17 +104,52 @@ def test_check_passes_and_notices_a_wrong_kernel(run, monkeypatch):
     assert "FAILED" in run("check", "--backend", "cpu", "--precision", "float32", code=1).out
 
 
-def test_bench_and_its_comparison(run, monkeypatch, tmp_path):
+@pytest.fixture
+def toy_suite(monkeypatch):
     toys = {"tiny": Workload(DENSE, 2, 20), "moe": Workload(MOE, 2, 20)}
     monkeypatch.setattr(
         suite, "SUITE", replace(suite.SUITE, training=toys, generation=toys, network=(9, 4, 3), round_seconds=0.001)
     )
     monkeypatch.setattr(kernels, "COPY_BYTES", 1 << 20)
+    monkeypatch.setattr(kernels, "CPU_MATMUL", (256, 128, 128))
+
+
+@pytest.mark.parametrize("precision", ["float32", "float8"])
+def test_bench_times_the_step_that_train_would_take(run, toy_suite, precision):
+    flags = "--preset", "tiny", "--d-model", 64, "--n-layers", 1, "--batch-size", 3, "--seq-len", 16
+    (result,) = json.loads(run("bench", *flags, "--precision", precision, "--json").out)["results"]
+    (row,) = result["rows"]
+    assert row["workload"] == "batch_size=3 d_model=64 n_layers=1 preset=tiny seq_len=16"
+    assert row["tokens_per_second"] * row["seconds"] == pytest.approx(48) and result["precision"] == precision
+    assert (
+        "muon" in run("bench", *flags, "--optimizer", "muon", "--profile").out.split("a step of")[1].split("\n", 1)[1]
+    )
+    assert "multiple of n_heads" in run("bench", "--d-model", 7, code=1).err
+
+
+def test_bench_holds_a_row_to_the_ceiling_beside_it_and_prints_what_it_has_when_stopped(run, toy_suite, monkeypatch):
+    ceilings = iter([1e6, 1e15, 1e12, 1e6])  # the machine is busy at first
+
+    def drifting(*arguments):
+        if (flops := next(ceilings, None)) is None:
+            raise KeyboardInterrupt
+        return flops
+
+    monkeypatch.setattr(kernels, "product_ceiling", drifting)
+    printed = run("bench", "--backend", "cpu", "--json", code=130)
+    (result,) = json.loads(printed.out)["results"]
+    assert [row["workload"] for row in result["rows"]] == ["tiny", "moe"] and printed.err.count("tokens/s") == 2
+    for row, config, flops in zip(result["rows"], (DENSE, MOE), (1e15, 1e12), strict=True):
+        achieved = row["tokens_per_second"] * Workload(config, 2, 20).flops_per_token
+        assert row["share_of_ceiling"] == pytest.approx(achieved / flops)
+
+
+def test_bench_and_its_comparison(run, toy_suite, tmp_path):
     text = run("bench", "--json").out
     results = {(result["backend"], result["precision"]): result for result in json.loads(text)["results"]}
     assert {("cpu", "float32"), ("numpy", "float32")} <= results.keys()
     calls = {entry["kernel"]: entry["calls"] for entry in results["cpu", "float32"]["rows"][1]["kernels"]}
-    assert calls.keys() == kernels.COSTS.keys()
+    assert calls.keys() == kernels.COSTS.keys() - {"muon", "sgd"}
     assert (calls["attention"], calls["rms_norm"], calls["adamw"]) == (2, 5, 1)
     assert "a step of tiny" in run("bench", "--backend", "cpu", "--precision", "float32", "--profile").out
 
@@ -124,7 +159,7 @@ def test_bench_and_its_comparison(run, monkeypatch, tmp_path):
     assert (tmp_path / "c.png").read_bytes().startswith(b"\x89PNG")
     (tmp_path / "b.json").write_text(json.dumps(json.loads(text) | {"suite_version": 0}))
     assert "different work" in run("bench", "--compare", "a.json", "b.json", code=1).err
-    assert "gpu-report" in run("bench", "--precision", "float8", code=1).err
+    assert "shape of your own" in run("bench", "--precision", "float8", code=1).err
     assert "c.png is not the output" in run("bench", "--compare", "c.png", code=1).err
 
 

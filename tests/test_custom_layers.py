@@ -147,7 +147,7 @@ def test_a_kernel_that_raises_or_gives_wild_indices_fails_only_its_own_cases():
     outcomes = list(rb.check(WildRouter(), "float32"))
     failed = [outcome for outcome in outcomes if not outcome.passed]
     assert len(outcomes) == len(CASES)
-    assert any("IndexError" in outcome.worst for outcome in failed)
+    assert any("routing.tokens must be" in outcome.worst for outcome in failed)
     assert all("route" in outcome.case or "expert" in outcome.case for outcome in failed), failed
 
 

@@ -1,7 +1,7 @@
 """`train`, `finetune` and `plan`: from files to a saved model in one call. The commands of these names call them."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -41,13 +41,15 @@ def train(
     resume: bool = False,
     overwrite: bool = False,
     progress: bool = True,
+    callbacks: Sequence[Callable[[History], object]] = (),
     **settings: Any,
 ) -> Trained:
     """Train a preset on text, or with `demo` for a minute on Python's own source, and save it to `out`.
 
     `settings` are the command's flags, such as preset, steps, lr or any field of LmConfig. They override those in the
     TOML file `config`, which override the preset's. With `resume`, the run in `out` goes on as it was set up.
-    The model's vocabulary is the tokenizer's, and its max_seq_len is by default seq_len.
+    The model's vocabulary is the tokenizer's, and its max_seq_len is by default seq_len. Each of `callbacks` gets
+    the history after every step, and ends the run by returning True.
     """
     given = collect("train", settings, config, text)
     if demo:
@@ -56,7 +58,7 @@ def train(
         given["text"] = standard_library_sources()
         if not given.keys() & BUDGETS:
             given["minutes"] = DEMO_MINUTES
-    with open_run("train", given, out, resume, overwrite, progress) as run:
+    with open_run("train", given, out, resume, overwrite, progress, callbacks=callbacks) as run:
         lm, corpus = pretrain.build_model(run, TransformerLm)
         history = pretrain.fit(lm, corpus, run)
     sample = ""
@@ -100,6 +102,7 @@ def finetune(
     overwrite: bool = False,
     dry_run: bool = False,
     progress: bool = True,
+    callbacks: Sequence[Callable[[History], object]] = (),
     **settings: Any,
 ) -> Finetuned:
     """Train a LoRA adapter for a model or, with lora=False, all of its weights, and save the result to `out`.
@@ -121,7 +124,7 @@ def finetune(
     if "model" in given and os.path.exists(given["model"]):
         given["model"] = os.path.abspath(given["model"])
     finetuning.check_settings(given)
-    with open_run("finetune", given, out, resume, overwrite, progress, dry_run) as run:
+    with open_run("finetune", given, out, resume, overwrite, progress, dry_run, callbacks) as run:
         if not (model or run.config.model or run.checkpoint) or not (records or run.config.text):
             raise ValueError("Give a model and the data to tune it on; or --resume with the --out of a run.")
         lm = model if isinstance(model, TransformerLm) else finetuning.open_start(run, _language_model)

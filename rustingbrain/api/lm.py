@@ -1,10 +1,11 @@
 """The public language model. Its methods check their arguments and call the packages that do the work."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack, overload
 
 from ..checks import number, whole_number
+from ..data.corpus.given import sorted_out
 from ..data.text import Paths, StrPath
 from ..data.tokenizer import Tokenizer
 from ..data.tokenizer.messages import Messages
@@ -12,10 +13,10 @@ from ..formats import adapter as adapter_format
 from ..formats import adapter_base
 from ..formats import lm as lm_format
 from ..formats.adapter import AdapterConfig
-from ..inference import completion
+from ..inference import completion, scoring
 from ..inference.completion import NEW_TOKENS, Completion, Options, Stream
 from ..models.transformer import Transformer
-from ..nn import Parameter
+from ..nn import Parameter, Tensor
 from ..runs import pretrain
 from ..runs.config import LORA_RANK
 from ..runs.history import History
@@ -80,9 +81,11 @@ class TransformerLm(Transformer):
 
     def fit(
         self,
-        text: Paths,
+        text: Any,
         steps: int | None = None,
         *,
+        loss: Callable[..., Tensor] | None = None,
+        callbacks: Sequence[Callable[[History], object]] = (),
         out: StrPath | None = None,
         config: StrPath | None = None,
         resume: bool = False,
@@ -90,7 +93,11 @@ class TransformerLm(Transformer):
         progress: bool = True,
         **settings: Any,
     ) -> History:
-        """Train on text files or folders for `steps`, `tokens`, `minutes` or `epochs`: by default up to 2,000 steps.
+        """Train for `steps`, `tokens`, `minutes` or `epochs`: by default up to 2,000 steps.
+
+        `text` is files or folders of text, an iterable of texts, token ids in an array or in .npy or .bin files, or a
+        function from the step to a batch. `val=` is of the same kind, and with a function it is one batch. `loss` is
+        as in `Trainer`. Each of `callbacks` gets the history after every step, and ends the run by returning True.
 
         `settings`, and those in the TOML file `config`, are the ones of `rb.train` that do not make the model, such as
         batch_size, seq_len, optimizer and schedule. Pretrained weights and adapters get the defaults of `finetune`.
@@ -99,15 +106,21 @@ class TransformerLm(Transformer):
         the latest checkpoint. Ctrl-C stops after the current step.
         """
         self.refuse_if_quantized("trained")
-        given = collect("fit", settings | {"steps": steps}, config, text)
+        paths, data = ([], text) if callable(text) else sorted_out(text)
+        val = settings.get("val")
+        if val is not None:
+            settings["val"], val = (None, val) if callable(text) else sorted_out(val)
+        given = collect("fit", settings | {"steps": steps}, config, paths) | ({} if loss is None else {"loss": loss})
         tokenizer = given.get("tokenizer")
         if isinstance(tokenizer, Tokenizer):  # run.json holds only names and paths
             del given["tokenizer"]
         if self.tokenizer and tokenizer not in (None, self.tokenizer) and not resume:
             raise ValueError("The model already has a tokenizer, and its weights mean nothing with another.")
         given |= vars(self.config) | {"seed": self.seed}  # a resumed run must have had the same
-        with open_run("fit", given, out, resume, overwrite, progress) as run:
-            corpus = pretrain.read_text(run, self.config, self.tokenizer or tokenizer)
+        with open_run("fit", given, out, resume, overwrite, progress, callbacks=callbacks) as run:
+            if callable(data):
+                return pretrain.fit(self, data, run, val)
+            corpus = pretrain.read_text(run, self.config, self.tokenizer or tokenizer, data, val)
             return pretrain.fit(self, corpus, run)
 
     def evaluate(
@@ -119,6 +132,15 @@ class TransformerLm(Transformer):
         In files of examples, as `finetune` takes them, the answers alone are predicted.
         """
         return measure_text(self, self.need_tokenizer(), text, seq_len, encoding, text_field)
+
+    def score(self, prompt: str | Messages, completions: str | Iterable[str]) -> Any:
+        """The summed log-probability of each completion after the prompt, or as the answer to messages.
+
+        The result is a NumPy array, or for one string a float. No end token is counted.
+        """
+        if isinstance(completions, str):
+            return float(self.score(prompt, [completions])[0])
+        return scoring.score(self, self.need_tokenizer(), prompt, list(completions))
 
     @overload
     def generate(self, prompt: str, max_new_tokens: int = ..., **options: Unpack[Options]) -> Completion: ...  # type: ignore[overload-overlap]

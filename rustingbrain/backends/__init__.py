@@ -1,6 +1,8 @@
 """Backends by name. This package is the only one that imports Numba, CuPy or Triton, and only when asked to."""
 
 import re
+from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +21,24 @@ def get_backend(name: str | Backend = "auto", *, threads: int | None = None) -> 
     `threads` limits the "cpu" backend, which by default uses every core that the process may.
     """
     return choose_backend(name, threads)[0]
+
+
+def is_on_gpu(array: Any) -> bool:
+    return hasattr(getattr(array, "device", None), "id")
+
+
+def backend_for(gpu_array: Any, asked: str | Backend | None = None) -> Backend:
+    """For a single call: the one asked for, or else that of the array's card, or "cpu" if there is no such array."""
+    if isinstance(asked, Backend):
+        return asked
+    if gpu_array is not None and asked in (None, "auto", "cuda", "cupy"):
+        return _shared(f"{'cupy' if asked == 'cupy' else 'cuda'}:{gpu_array.device.id}")
+    return _shared("cpu" if asked is None else asked)
+
+
+@cache
+def _shared(name: str) -> Backend:
+    return get_backend(name)
 
 
 def choose_backend(name: str | Backend, threads: int | None = None, tiny: bool = False) -> tuple[Backend, str]:

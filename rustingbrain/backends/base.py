@@ -1,9 +1,10 @@
 """The seam between models and hardware: memory, execution, and the list of all kernels.
 
 Activations are C-contiguous [rows, width] arrays, one row a token, sequence after sequence. A kernel's precision is
-the type of the activations that it is given. *Wide* is float32, or float64 for float64 activations. Indices are int32
-and were checked on the host. A backward kernel returns the gradient of its input and adds parameter gradients to the
-wide arrays that it is handed; None there means frozen. No kernel changes an argument unless it says so.
+the type of the activations that it is given. *Wide* is float32, or float64 for float64 activations. Indices are int32.
+A backward kernel returns the gradient of its input and adds parameter gradients to the wide arrays that it is
+handed; None there means frozen. No kernel changes an argument unless it says so.
+Operands that do not fit raise ValueError: signatures.py has each kernel's shapes and types.
 """
 
 from abc import ABC, abstractmethod
@@ -36,6 +37,7 @@ from .portable import elementwise, experts, float8, loss, norm, routing, samplin
 from .portable import lora as lora_kernels
 from .portable import rope as rope_kernels
 from .quantizing import quantize
+from .signatures import check_operands
 
 _ALWAYS_ACTIVE = nullcontext()
 
@@ -62,6 +64,11 @@ class Backend(ABC):
     name: str
     xp: Any
     """The array module, NumPy or CuPy."""
+    array_type: type
+    runs_ahead = False
+    """Whether the host is now queueing work for a device, so that reading an array would make it wait."""
+    capturing = False
+    """Whether work is now recorded and not run, so that no array can be read."""
     precisions: tuple[str, ...] = ("float32", "bfloat16", "float8", "float64")
     best_precision: str = "float32"
     """What "auto" means for a language model."""
@@ -81,6 +88,11 @@ class Backend(ABC):
     def describe(self) -> str:
         """The hardware and the kernel path, in one line."""
 
+    @property
+    def home(self) -> str:
+        """Backends for which this is equal can run each other's weights."""
+        return self.name
+
     @abstractmethod
     def asarray(self, host: Any, dtype: Any = None) -> Array:
         """A contiguous copy on the device."""
@@ -92,6 +104,13 @@ class Backend(ABC):
     def borrow(self, host: np.ndarray, dtype: Any = None) -> Array:
         """`asarray` for an array that nobody will write, so it need not be a copy."""
         return self.asarray(host, dtype)
+
+    def constant(self, host: np.ndarray, dtype: Any) -> Array:
+        """`borrow` that also works inside a `repeatable` step, for values that are the same in every call."""
+        return self.borrow(host, dtype)
+
+    def retain(self, *objects: object) -> None:  # noqa: B027
+        """Keep another backend's arrays alive as long as the step that is being captured, if any."""
 
     def hand_over(self, array: Array) -> np.ndarray:
         """A wide `to_numpy` for an array that the caller is done with, so it need not be a copy."""
@@ -106,6 +125,17 @@ class Backend(ABC):
     def rounded(self, value: Array, dtype: DType) -> Array | None:
         """The narrow copy of master weights that products in `dtype` read, or None if they need none."""
         return None if value.dtype == dtype else value.astype(dtype)
+
+    def as_weight(self, matrix: Array, dtype: DType) -> Weight:
+        """A matrix or stack as the operand of matmuls in `dtype`."""
+        if matrix.dtype == dtype:
+            return Weight(matrix, matrix if dtype.itemsize == 2 else None)
+        value = matrix.astype(accumulation_dtype(dtype), copy=False)
+        return Weight(value, self.rounded(value, dtype))
+
+    def portable(self) -> "Backend":
+        """The portable kernels on the same memory, which also compute in float64."""
+        return self
 
     def quantized(self, host: np.ndarray, dtype: DType) -> Int8Weight:
         """A matrix or stack in 8 bits, for forward products in `dtype`. Every backend gives it the same values."""
@@ -264,6 +294,14 @@ class Backend(ABC):
         """out += a @ b, for matrices. out has their type or the accumulation type, and may be a slice of columns."""
         out[...] = self.widen(out) + self.matmul(a, b)
 
+    def swiglu_apart(self, gate: Array, up: Array) -> Array:
+        """`swiglu` of two separate halves."""
+        return self.swiglu(self.xp.concatenate([gate, up], axis=1))
+
+    def swiglu_apart_backward(self, dy: Array, gate: Array, up: Array) -> tuple[Array, Array]:
+        both, n = self.swiglu_backward(dy, self.xp.concatenate([gate, up], axis=1), None)[0], gate.shape[1]
+        return both[:, :n].copy(), both[:, n:].copy()
+
     def append_kv(self, qkv: Array, positions: Array, table: Array, cache: Array, heads: Heads) -> None:
         """`rope` and then `store_kv`, for one row a sequence."""
         self.rope(qkv, positions, table, heads)
@@ -351,15 +389,28 @@ class Backend(ABC):
         return x.astype(accumulation_dtype(x.dtype), copy=False)
 
 
-class NumpyBackend(Backend):
-    name = "numpy"
-    xp = np
+class NumpyMemory(Backend):
+    """What all backends on the host's memory share."""
 
-    def describe(self) -> str:
-        return f"portable kernels on NumPy {np.__version__}"
+    xp = np
+    array_type = np.ndarray
+
+    def portable(self) -> Backend:
+        return _NUMPY
 
     def asarray(self, host: Any, dtype: Any = None) -> Array:
         return np.array(host, dtype, order="C")
 
     def to_numpy(self, array: Array) -> np.ndarray:
         return np.array(array)
+
+
+@check_operands
+class NumpyBackend(NumpyMemory):
+    name = "numpy"
+
+    def describe(self) -> str:
+        return f"portable kernels on NumPy {np.__version__}"
+
+
+_NUMPY = NumpyBackend()

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .base import NumpyBackend
+from .base import NumpyMemory
 from .operands import FLOAT32, Array, DType, Flat, Weight
 from .portable.update import CLIP_EPS, rounded_randomly
 
@@ -40,7 +40,7 @@ class Rule(NamedTuple):
     eps: float = 0.0
 
 
-class HostBackend(NumpyBackend):
+class HostBackend(NumpyMemory):
     @abstractmethod
     def _sum_of_squares(self, gradients: Array) -> float: ...
 

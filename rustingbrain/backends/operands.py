@@ -139,6 +139,11 @@ class Lora:
     def rank(self) -> int:
         return len(self.b.value)
 
+    @property
+    def end(self) -> int:
+        """The columns that the layer's output must have."""
+        return max(start + width for start, width in self.spans)
+
     def pieces(self) -> Iterator[tuple[slice, slice, slice]]:
         """Each piece's rows of a, columns of b, and columns of the output."""
         left, rank = 0, self.rank
@@ -300,6 +305,10 @@ class Stack:
     """The starts again, int64 on the device."""
     dtype: DType
     """That of the operands of their products."""
+
+    @property
+    def end(self) -> int:
+        return max(self.starts) + self.rows * self.columns
 
 
 class Control(IntEnum):

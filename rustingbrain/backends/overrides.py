@@ -12,6 +12,9 @@ def runs(owner: Any, *functions: Callable[..., Any]) -> bool:
     """Whether the owner's methods of these names are these very functions. A fused kernel asks before it inlines."""
     for function in functions:
         method = getattr(getattr(owner, function.__name__), "__func__", None)
+        checker, checked = getattr(method, "checks", (None, None))
+        if checker is method:
+            method = checked
         if method is function:
             continue
         # A guard stands for the tuned kernel inside it, but not in a decorator that has copied its attributes.

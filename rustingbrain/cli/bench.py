@@ -1,16 +1,20 @@
 """The benchmark command."""
 
+import signal
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 import rustingbrain as rb
 
+from ..runs.settings import STEP_SETTINGS
 from .options import Json, Threads
 from .output import print_json, print_text
+from .settings import given_flags, with_settings
 
 BAR_WIDTH = 24
 FORMULAS = """\
@@ -19,6 +23,7 @@ Fitting a Network: likewise, with rows for tokens. Generation: tokens/s x bytes 
 A kernel's floor is the longer of its FLOP at the product ceiling and its bytes at the copy ceiling."""
 
 
+@with_settings(STEP_SETTINGS)
 def bench(
     files: Annotated[list[Path] | None, Argument(help="With --compare: files that --json wrote.")] = None,
     compare: Annotated[bool, Option("--compare", help="Line up saved results instead of measuring.")] = False,
@@ -28,8 +33,9 @@ def bench(
     precision: Annotated[str | None, Option(help="Beside float32. [default: the backend's fastest]")] = None,
     threads: Threads = None,
     as_json: Json = False,
+    **settings: Any,
 ) -> None:
-    """Measure this machine on a fixed suite, in about two minutes."""
+    """Measure this machine on a fixed suite, in about two minutes. With flags of train, time that step alone."""
     if compare:
         comparison = rb.compare_benchmarks(files or [])
         if chart:
@@ -38,10 +44,11 @@ def bench(
     elif files or chart:
         raise ValueError("Files and --chart go with --compare. To save results, use: rustingbrain bench --json > FILE")
     else:
-        report = rb.bench(
-            backend, precision, threads=threads, profile=profile, report=lambda s: print(s, file=sys.stderr)
-        )
+        say = partial(print, file=sys.stderr, flush=True)
+        report = rb.bench(backend, precision, threads=threads, profile=profile, report=say, **given_flags(settings))
         (print_json if as_json else _print_report)(report)
+        if report.get("interrupted"):
+            raise Exit(128 + signal.SIGINT)
 
 
 def _print_table(*rows: Sequence[str]) -> None:

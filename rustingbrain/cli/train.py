@@ -15,7 +15,7 @@ from .output import print_json, print_text
 from .settings import given_flags, with_settings
 
 FIGURES = (
-    *("steps", "tokens", "epochs", "loss", "val_loss", "kept_step"),
+    *("steps", "tokens", "epochs", "loss", "val_loss", "val_loss_before", "kept_step"),
     *("tokens_per_second", "seconds", "skipped_updates", "interrupted"),
 )
 

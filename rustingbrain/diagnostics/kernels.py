@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from ..backends import Backend, choose_dtype
-from ..backends.operands import FLOAT32, Array, Heads, Routing, Weight
+from ..backends.operands import FLOAT32, Array, Heads, Routing, Stack, Weight
+from ..backends.portable.update import NEWTON_SCHULZ_STEPS
 from .timing import time_calls
 from .workloads import Workload
 
@@ -81,6 +82,11 @@ def _experts(x: Array, weight: Weight, routing: Routing, dweight: Array | None =
     return _product(len(routing.tokens), x, weight, dweight)
 
 
+def _muon(count: int, short: int, long: int) -> tuple[float, float]:
+    """Two of a step's three matmuls have a symmetric result."""
+    return NEWTON_SCHULZ_STEPS * count * short * short * (3 * long + short), 24 * count * short * long
+
+
 COSTS: dict[str, Callable[..., tuple[float, float]]] = {
     "dense": lambda x, weight, *_: _product(len(x), x, weight),
     "dense_backward": lambda dy, x, weight, dweight, *_: _product(len(x), x, weight, dweight),
@@ -106,6 +112,8 @@ COSTS: dict[str, Callable[..., tuple[float, float]]] = {
     "vocabulary_loss": lambda x, head, *_: (6 * len(x) * head.value.size, 2 * x.nbytes + 3 * head.value.nbytes),
     "clip_gradient": lambda gradients, *_: (0, gradients.nbytes),
     "adamw": lambda flat, *_: (0, 8 * flat.values.nbytes + _bytes(flat.rounded)),
+    "sgd": lambda flat, *_: (0, 4 * flat.values.nbytes + _bytes(flat.rounded)),
+    "muon": lambda flat, mean, stack, *_: _muon(len(stack.starts), *sorted((stack.rows, stack.columns))),
 }
 """The FLOP and the bytes that each kernel cannot do without, from its arguments."""
 
@@ -130,6 +138,7 @@ def _calls_of_a_step(backend: Backend, precision: str, workload: Workload) -> li
 
     def note(name: str, *arguments: Any, **options: Any) -> Any:
         shapes = [getattr(a.value if isinstance(a, Weight) else a, "shape", None) for a in arguments]
+        shapes += [(len(a.starts), a.rows, a.columns) for a in arguments if isinstance(a, Stack)]
         key, call = (name, *shapes), partial(getattr(backend, name), *arguments, **options)
         counts[key] += 1
         calls.setdefault(key, call)

@@ -3,7 +3,6 @@
 import gc
 import tracemalloc
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import pairwise
@@ -16,13 +15,16 @@ from ..api.lm import TransformerLm
 from ..api.network import Network
 from ..backends import NAMES, Backend, BackendUnavailableError, choose_dtype, get_backend
 from ..backends.operands import Sampling
+from ..checks import known_names
 from ..inference.generation import Continuation, generate
 from ..models.config import LmConfig
+from ..runs.settings import STEP_SETTINGS
 from . import kernels, machine
 from .timing import time_calls, time_steps
 from .workloads import SHAPES, Workload
 
 ROUNDS = 3
+PORTABLE = ("numpy", "cupy")
 
 
 @dataclass(frozen=True)
@@ -62,82 +64,112 @@ def bench(
     threads: int | None = None,
     profile: bool = False,
     report: Callable[[str], None] = lambda _: None,
+    **settings: Any,
 ) -> dict[str, Any]:
     """Run the suite on one backend or on all that this machine has, in float32 and in the best or the given precision.
 
-    `profile` breaks every training step down by kernel, not only those of the suite's own choice.
+    With `settings` of `rb.train`, such as preset, d_model or batch_size, it times that training step alone, on the
+    backend and in the precision that `train` would take. `profile` breaks every training step down by kernel, not only
+    those of the suite's own choice. `report` gets a line for each finished row. After Ctrl-C the result has the rows
+    that were finished, and "interrupted".
     """
-    if precision == "float8":
-        raise ValueError("The suite runs in float32 and bfloat16. In a checkout, make gpu-report times float8.")
-    results = []
-    for name in [backend] if backend else list(NAMES):
-        # Each workload opens the backend afresh, which resets its peak memory.
-        opened = partial(get_backend, name, threads=threads)
-        with suppress(*[] if backend else [BackendUnavailableError]):
-            device = opened()
-            for each in dict.fromkeys(["float32", choose_dtype(device, precision or "auto").name]):
-                results.append(_measure(opened, each, profile, report))
-    return {
-        "suite_version": SUITE.version,
-        "hardware": machine.hardware(),
-        "versions": machine.versions(),
-        "results": results,
-    }
-
-
-def _measure(
-    opened: Callable[[], Backend], precision: str, profile: bool, report: Callable[[str], None]
-) -> dict[str, Any]:
-    backend = opened()
-    dtype, portable = choose_dtype(backend, precision), backend.name in ("numpy", "cupy")
-    report(f"{backend.name} {precision}: ceilings")
-    flops = kernels.product_ceiling(backend, precision, SUITE.round_seconds)
-    bandwidth = kernels.copy_ceiling(backend, SUITE.round_seconds)
-    datasheet, rows = backend.datasheet_flops(dtype), []
-
-    def train(name: str, workload: Workload) -> dict[str, Any]:
-        row = _train(opened, precision, workload)
-        if profile or portable or name in SUITE.profiled:
-            times = kernels.profile(opened(), precision, workload, flops, bandwidth, SUITE.round_seconds / 10)
-            row["kernels"] = [asdict(entry) for entry in times]
-        return row | of_peak(row, workload.flops_per_token)
-
-    def fit(_: str, sizes: tuple[int, ...]) -> dict[str, Any]:
-        row, products = _fit(opened, precision, sizes), [a * b for a, b in pairwise(sizes)]
-        return row | of_peak(row, 6 * sum(products) - 2 * products[0])  # the inputs get no gradient
-
-    def of_peak(row: dict[str, Any], flop_each: int) -> dict[str, Any]:
-        achieved = row["tokens_per_second"] * flop_each
-        return {"share_of_ceiling": achieved / flops, "share_of_datasheet": datasheet and achieved / datasheet}
-
-    def continue_prompts(_: str, workload: Workload) -> dict[str, Any]:
-        row = _generate(opened, precision, workload)
-        return row | {
-            "share_of_ceiling": row["tokens_per_second"] * workload.active_weights * dtype.itemsize / bandwidth
-        }
-
-    tasks: list[tuple[str, Callable[..., dict[str, Any]], dict[str, Any]]] = [
-        ("train", train, SUITE.training | ({} if backend.xp is np else SUITE.gpu_training)),
-        ("generate", continue_prompts, SUITE.generation),
-        ("fit", fit, {"-".join(map(str, SUITE.network)): SUITE.network}),
-    ]
-    for task, measure, workloads in tasks:
-        for name in list(workloads)[: 1 if portable else None]:
-            report(f"{backend.name} {precision}: {task} {name}")
+    known_names("setting of bench", settings, STEP_SETTINGS)
+    if precision == "float8" and (profile or not settings):
+        raise ValueError("float8 is timed only for a shape of your own, such as --preset base, and without --profile.")
+    results: list[dict[str, Any]] = []
+    whole = {"suite_version": SUITE.version, "hardware": machine.hardware(), "versions": machine.versions()}
+    try:
+        for name in [backend or "auto"] if backend or settings else list(NAMES):
+            # Each workload opens the backend afresh, which resets its peak memory.
+            opened = partial(get_backend, name, threads=threads)
             try:
-                rows.append({"task": task, "workload": name} | measure(name, workloads[name]))
-            except MemoryError as error:
-                rows.append({"task": task, "workload": name, "error": str(error) or "out of memory"})
+                device = opened()
+            except BackendUnavailableError:
+                if backend:
+                    raise
+                continue
+            best = choose_dtype(device, precision or "auto").name if precision != "float8" else precision
+            own = Workload.of_train(device, best, settings) if settings else None
+            for each in [best] if own else dict.fromkeys(["float32", best]):
+                results.append(result := _heading(device, each))
+                tasks = _tasks(device, own, " ".join(f"{name}={value}" for name, value in sorted(settings.items())))
+                for task, name, workload in tasks:
+                    report(_measure(opened, result, task, name, workload, profile))
+    except KeyboardInterrupt:
+        whole["interrupted"] = True
+    return whole | {"results": [result for result in results if result["rows"]]}
+
+
+def _heading(backend: Backend, precision: str) -> dict[str, Any]:
+    """The ceilings here are the highest that any row saw."""
     return {
         "backend": backend.name,
         "precision": precision,
         "kernel_path": backend.describe(),
         "threads": getattr(backend, "threads", None),
-        "product_flops": flops,
-        "copy_bytes_per_second": bandwidth,
-        "datasheet_flops": datasheet,
-        "rows": rows,
+        "product_flops": 0.0,
+        "copy_bytes_per_second": 0.0,
+        "datasheet_flops": backend.datasheet_flops(choose_dtype(backend, precision)),
+        "rows": [],
     }
+
+
+def _tasks(backend: Backend, own: Workload | None, own_name: str) -> list[tuple[str, str, Any]]:
+    if own:
+        return [("train", own_name, own)]
+    kinds: dict[str, dict[str, Any]] = {
+        "train": SUITE.training | ({} if backend.xp is np else SUITE.gpu_training),
+        "generate": SUITE.generation,
+        "fit": {"-".join(map(str, SUITE.network)): SUITE.network},
+    }
+    n = 1 if backend.name in PORTABLE else None
+    return [(task, *named) for task, workloads in kinds.items() for named in list(workloads.items())[:n]]
+
+
+def _measure(
+    opened: Callable[[], Backend], result: dict[str, Any], task: str, name: str, workload: Any, profile: bool
+) -> str:
+    """Adds a row to the result, and says it in a line.
+
+    A busy machine's speed drifts, so the row's ceiling is timed just before and just after it, and is the higher.
+    """
+    precision, seconds = result["precision"], SUITE.round_seconds / 2
+    label = f"{result['backend']} {precision}: {task} {name}"
+    profiled = task == "train" and (profile or result["backend"] in PORTABLE or name in SUITE.profiled)
+
+    def ceilings() -> tuple[float, float]:
+        flops = kernels.product_ceiling(opened(), precision, seconds)
+        measured = task == "generate" or profiled or not result["copy_bytes_per_second"]
+        return flops, kernels.copy_ceiling(opened(), seconds) if measured else result["copy_bytes_per_second"]
+
+    try:
+        before = ceilings()
+        measure: Any = {"train": _train, "generate": _generate, "fit": _fit}[task]
+        row = measure(opened, precision, workload)
+        flops, bandwidth = map(max, before, ceilings())
+        if profiled:
+            times = kernels.profile(opened(), precision, workload, flops, bandwidth, SUITE.round_seconds / 10)
+            row["kernels"] = [asdict(entry) for entry in times]
+    except MemoryError as error:
+        result["rows"].append({"task": task, "workload": name, "error": str(error) or "out of memory"})
+        return f"{label}: out of memory"
+    result["product_flops"] = max(result["product_flops"], flops)
+    result["copy_bytes_per_second"] = max(result["copy_bytes_per_second"], bandwidth)
+
+    speed, datasheet = row["tokens_per_second"], result["datasheet_flops"]
+    if task == "generate":
+        weight_bytes = workload.active_weights * (2 if precision == "bfloat16" else np.dtype(precision).itemsize)
+        row["share_of_ceiling"] = speed * weight_bytes / bandwidth
+    else:
+        achieved = speed * (workload.flops_per_token if task == "train" else _network_flops(workload))
+        row |= {"share_of_ceiling": achieved / flops, "share_of_datasheet": datasheet and achieved / datasheet}
+    result["rows"].append({"task": task, "workload": name} | row)
+    return f"{label}: {speed:,.0f} tokens/s, {row['share_of_ceiling']:.0%} of the ceiling"
+
+
+def _network_flops(sizes: tuple[int, ...]) -> int:
+    products = [a * b for a, b in pairwise(sizes)]
+    return 6 * sum(products) - 2 * products[0]  # the inputs get no gradient
 
 
 def _train(opened: Callable[[], Backend], precision: str, workload: Workload) -> dict[str, Any]:
@@ -147,7 +179,8 @@ def _train(opened: Callable[[], Backend], precision: str, workload: Workload) ->
         return trainer
 
     # A small step first: compiling under tracemalloc is slow, and would count as memory.
-    small = Workload(replace(workload.config, n_layers=1, vocab_size=256), 1, 16)
+    shallow = replace(workload.config, n_layers=1, vocab_size=256, moe_layers=None)
+    small = replace(workload, config=shallow, batch_size=1, seq_len=min(16, workload.seq_len))
     small.trainer(opened(), precision).step(*small.batch(0))
     trainer, peak = _with_peak(opened, prepare)
     return _row(workload.tokens, time_steps(trainer, workload, SUITE.round_seconds, ROUNDS), peak)

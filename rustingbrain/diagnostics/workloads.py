@@ -1,14 +1,17 @@
 """The models and batches that benchmarks time, and the arithmetic that they take."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
+from ..api.jobs import plan
 from ..api.lm import TransformerLm
 from ..backends import Backend
 from ..models.config import LmConfig
 from ..models.presets import PRESETS
-from ..training.optimizers import AdamW
+from ..runs.config import RunConfig
+from ..training.optimizers import AdamW, Optimizer
 from ..training.trainer import Trainer
 
 
@@ -18,6 +21,9 @@ class Workload:
     batch_size: int
     seq_len: int
     micro_batch_size: int | None = None
+    optimizer: Optimizer = AdamW(lr=1e-4)  # noqa: RUF009 (it is frozen)
+    recompute: int = 0
+    moments: str = "float32"
 
     @property
     def tokens(self) -> int:
@@ -42,7 +48,17 @@ class Workload:
 
     def trainer(self, backend: str | Backend, precision: str) -> Trainer:
         lm = TransformerLm(self.config, backend, precision)
-        return Trainer(lm, AdamW(lr=1e-4), clip_norm=1.0, micro_batch_size=self.micro_batch_size)
+        options: Any = dict(micro_batch_size=self.micro_batch_size, recompute=self.recompute, moments=self.moments)
+        return Trainer(lm, self.optimizer, clip_norm=1.0, **options)
+
+    @classmethod
+    def of_train(cls, backend: Backend, precision: str, settings: dict[str, Any]) -> "Workload":
+        """The step that `rb.train` would take with these settings, as its memory plan would cut it."""
+        planned = plan(backend=backend, precision=precision, **settings)
+        config = RunConfig.from_settings("train", planned["settings"])
+        shape = config.model_config()
+        cut = planned["micro_batch_size"], config.make_optimizer(), planned["recompute"], config.moments
+        return cls(shape, config.batch_size, config.text_seq_len(shape), *cut)
 
 
 SHAPES = {

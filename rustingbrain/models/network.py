@@ -12,9 +12,11 @@ import numpy as np
 from .. import nn
 from ..backends import Backend
 from ..backends.operands import ACTIVATIONS, LOSSES, Array, accumulation_dtype
+from ..backends.signatures import trusted
 from ..checks import number, one_of, whole_number
 from ..nn import Pass, Tensor, ops
 from ..nn.module import WeightSource
+from ..nn.tensor import current_pass, lift
 from .arrays import check_inputs, check_targets, in_fitted_order
 from .config import MAX_LAYERS, MAX_SIZE
 
@@ -141,25 +143,29 @@ class DenseStack(nn.Model):
 
     def _forward(self, run: Pass, inputs: Array, targets: Array, losses: Array, weights: Array | None) -> list[Tensor]:
         """Through to the loss. Returns each layer's z."""
-        config, zs = self.config, []
-        x = Tensor(run.backend.cast(inputs, self.dtype), run, constant=True)
-        for layer, name in zip(self.layers, config.activations, strict=True):
-            zs.append(x := layer(x))
-            if layer is not self.layers[-1]:
-                x = ops.dropout(ops.activate(x, name), config.dropout)
-            elif config.loss == "mse":  # the others work from logits, which is stable
-                x = ops.activate(x, name)
+        config = self.config
+        zs = self._layers(Tensor(run.backend.cast(inputs, self.dtype), run, constant=True))
+        # The other losses work from logits, which is stable.
+        x = ops.activate(zs[-1], config.activations[-1]) if config.loss == "mse" else zs[-1]
         ops.row_loss(config.loss, x, targets, weights, losses)
         return zs
 
-    def predict(self, x: Any) -> np.ndarray:
-        """The output layer's values, NumPy [rows, outputs]."""
+    def _layers(self, x: Tensor) -> list[Tensor]:
+        zs = [self.layers[0](x)]
+        for layer, name in zip(self.layers[1:], self.config.activations, strict=False):
+            zs.append(layer(ops.dropout(ops.activate(zs[-1], name), self.config.dropout)))
+        return zs
+
+    def predict(self, x: Any) -> Any:
+        """The output layer's values, NumPy [rows, outputs]. Inside a loss that trains it, they are a Tensor."""
+        if (run := current_pass.get()) and run.model is self:
+            return ops.activate(self._layers(lift(run, x))[-1], self.config.activations[-1])
         x = in_fitted_order("x", x, self.input_names)
         x, backend = check_inputs(x, self.config.sizes[0], self._wide, 0), self.backend
         if not 0 < len(x) <= PREDICT_ROWS:
             parts = [self.predict(x[start : start + PREDICT_ROWS]) for start in range(0, len(x), PREDICT_ROWS)]
             return np.concatenate([np.empty((0, self.config.sizes[-1]), self._wide), *parts])
-        with backend.active():
+        with backend.active(), trusted:
             x = backend.borrow(x, self.dtype)
             # Straight on the kernels: for one row, tensors would take longer than the arithmetic.
             for weight, bias, name in self._kernel_calls:

@@ -10,12 +10,18 @@ import numpy as np
 from .. import nn
 from ..backends import Backend
 from ..backends.operands import IGNORED, Array, accumulation_dtype
-from ..nn import Pass, Positions, Tensor, ops
-from ..nn.attention import KvCache
+from ..backends.signatures import first_out_of_range
+from ..nn import Pass, Positions, Tensor, head, ops
+from ..nn.attention import KvCache, rope_table
+from ..nn.calls import checked_indices
 from ..nn.layers import INIT_STD
 from ..nn.module import WeightSource
+from ..nn.tensor import current_pass, lift
 from . import packed
 from .config import LmConfig
+
+BATCH_ROWS = 4096
+"""Tokens at a time without gradients: enough to keep a device busy, and little memory, since none are kept."""
 
 
 class Block(nn.Module):
@@ -57,12 +63,6 @@ def rope_inv_freq(config: LmConfig) -> np.ndarray:
             kept = np.interp(turns, [scaling.low_frequency_factor, scaling.high_frequency_factor], [0, 1])
         inv_freq *= kept + (1 - kept) / scaling.factor
     return inv_freq
-
-
-def rope_table(config: LmConfig, length: int) -> np.ndarray:
-    """[length, head_dim]: the cosines, then the sines."""
-    angles = np.arange(length)[:, None] * rope_inv_freq(config)
-    return np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
 
 
 class Layers(nn.Module):
@@ -114,20 +114,20 @@ class Transformer(Layers, nn.Model):
 
     def hidden(self, run: Pass, ids: Array, positions: Positions) -> Tensor:
         """What the head sees, for flat ids."""
-        residual, branch = self.dropout(self.embedding(run, ids)), None
-        for layer in self.layers[: run.recompute]:
-            residual, branch = run.recomputed(layer, residual, branch, positions)
-        for layer in self.layers[run.recompute :]:
-            residual, branch = layer(residual, branch, positions)
+        with run:
+            residual, branch = self.dropout(self.embedding(run, ids)), None
+            for layer in self.layers[: run.recompute]:
+                residual, branch = run.recomputed(layer, residual, branch, positions)
+            for layer in self.layers[run.recompute :]:
+                residual, branch = layer(residual, branch, positions)
         return self.norm(residual, branch)[1]
 
     def rope_table(self, length: int) -> Array:
         """A table of at least `length` rows. Tables are kept, because a recorded step holds their addresses."""
         rows = 1 << (length - 1).bit_length()
         if rows not in self._rope_tables:
-            self._rope_tables[rows] = self.backend.asarray(
-                rope_table(self.config, rows), accumulation_dtype(self.dtype)
-            )
+            table = rope_table(rope_inv_freq(self.config), rows)
+            self._rope_tables[rows] = self.backend.asarray(table, accumulation_dtype(self.dtype))
         return self._rope_tables[rows]
 
     def positions(self, ids: Array, targets: Array | None = None, cache: KvCache | None = None) -> Positions:
@@ -150,23 +150,75 @@ class Transformer(Layers, nn.Model):
             hidden = ops.some_rows(hidden, scored)
             targets = self.backend.take_rows(targets, scored)
             losses = losses[: len(scored)]
-        loss = self.head.token_rows.vocabulary_loss if self.head.token_rows else ops.vocabulary_loss
-        loss(hidden, self.head.weight, targets, losses)
+        if self.head.token_rows:
+            head.token_rows_loss(hidden, self.head, targets, losses)
+        else:
+            ops.vocabulary_loss(hidden, self.head.weight, targets, losses)
 
     def head_logits(self, hidden: Array) -> Array:
         """Wide, and without a gradient."""
-        if self.head.token_rows:
-            return self.head.token_rows.logits(self.backend, hidden, self.head.weight, wide=True)
-        return self.backend.dense(hidden, self.head.weight.weight, None, True)
+        return head.logits(self.backend, self.head, hidden, wide=True)
 
-    def logits(self, ids: Any) -> np.ndarray:
-        """NumPy float32 [batch, seq, vocab], for integer ids [batch, seq]."""
-        ids = self.check_ids("ids", ids)
-        with self.backend.active():
-            on_device = self.backend.asarray(ids)
-            hidden = self.hidden(Pass(self.backend, self.dtype), on_device.ravel(), self.positions(on_device))
-            logits = self.backend.hand_over(self.head_logits(hidden.data))
-        return logits.reshape(*ids.shape, -1)
+    def logits(self, ids: Any) -> Any:
+        """NumPy float32 [batch, seq, vocab], for integer ids [batch, seq]. Inside a loss it is a Tensor."""
+        return self._outputs(lambda hidden: head.logits_tensor(self.head, hidden), ids)
+
+    def hidden_states(self, ids: Any) -> Any:
+        """What the head sees, after the last norm: NumPy [batch, seq, d_model]. Inside a loss it is a Tensor."""
+        return self._outputs(lambda hidden: hidden, ids)
+
+    def logprobs(self, inputs: Any, targets: Any) -> Any:
+        """Each target's log-probability, or 0 where it is -100: NumPy [batch, seq]. Inside a loss it is a Tensor.
+
+        targets[:, i] is the token that follows inputs[:, i]. The logits are made a chunk at a time.
+        """
+        return self._outputs(lambda hidden, flat: 0 - head.token_losses(self.head, hidden, flat), inputs, targets)
+
+    def _outputs(self, finish: Callable[..., Tensor], *ids: Any) -> Any:
+        """finish(hidden, *flat targets), cut into sequences."""
+        if run := current_pass.get():
+            return self._in_loss(run, finish, *ids)
+        ids = self.check_batch(*ids) if len(ids) > 1 else (self.check_ids("ids", *ids),)
+        (n, seq_len), backend = ids[0].shape, self.backend
+        size, whole = max(1, BATCH_ROWS // seq_len), None
+        with backend.active():
+            for start in range(0, n, size):
+                inputs, *targets = (backend.asarray(x[start : start + size]) for x in ids)
+                hidden = self.hidden(Pass(backend, self.dtype), inputs.ravel(), self.positions(inputs))
+                y = backend.hand_over(finish(hidden, *(x.ravel() for x in targets)).data)
+                y = y.reshape(*inputs.shape, *y.shape[1:])
+                if n <= size:
+                    return y
+                whole = np.empty((n, *y.shape[1:]), y.dtype) if whole is None else whole
+                whole[start : start + size] = y
+        return whole
+
+    def _in_loss(self, outer: Pass, finish: Callable[..., Tensor], *ids: Any) -> Tensor:
+        """A model that is not the one in training, such as a teacher, gives constants."""
+        backend, vocab_size = outer.backend, self.config.vocab_size
+        if outer.model is not self and self.backend.home != backend.home:
+            raise ValueError(f"A model on {self.backend.home} cannot take part in a step on {backend.home}.")
+        inputs = checked_indices(outer, "inputs", ids[0], vocab_size, ignorable=False)
+        targets = [checked_indices(outer, "targets", x, vocab_size, ignorable=True) for x in ids[1:]]
+        self._check_shape("inputs", inputs)
+        if targets and inputs.shape != targets[0].shape:
+            raise ValueError(f"inputs {inputs.shape} and targets {targets[0].shape} must have the same shape.")
+        seq_len = inputs.shape[1]
+        indices = backend.xp.arange(inputs.size, dtype=np.int32) % np.int32(seq_len)
+        positions = Positions(seq_len, indices, self.rope_table(seq_len))
+        if outer.model is self:
+            run = outer
+            run.n_tokens += inputs.size
+        else:
+            run = Pass(backend, self.dtype)
+            backend.retain(self, *(parameter.weight for parameter in self.parameters().values()))
+            if not backend.capturing:
+                self.backend.synchronize()  # its table of positions may still be on its way
+        first_sequence = run.first_row
+        run.first_row *= seq_len
+        y = finish(self.hidden(run, inputs.ravel(), positions), *(x.ravel() for x in targets))
+        run.first_row = first_sequence
+        return (y if run is outer else lift(outer, y.data)).reshape(*inputs.shape, *y.shape[1:])
 
     def check_batch(self, inputs: Any, targets: Any) -> tuple[np.ndarray, np.ndarray]:
         if isinstance(inputs, packed.Packed):
@@ -181,20 +233,15 @@ class Transformer(Layers, nn.Model):
         return targets.size, int(np.count_nonzero(targets != IGNORED))
 
     def check_ids(self, name: str, ids: Any, ignorable: bool = False) -> np.ndarray:
-        """Kernels trust their indices, so every id passes through here."""
-        ids, config = np.asarray(ids), self.config
+        ids, vocab_size = np.asarray(ids), self.config.vocab_size
+        self._check_shape(name, ids)
+        if wrong := first_out_of_range(ids, vocab_size, ignorable):
+            allowed = f"0 to {vocab_size - 1}" + (f", or {IGNORED} to ignore one" if ignorable else "")
+            raise ValueError(f"{name}{wrong}, out of range: with vocab_size {vocab_size}, token ids are {allowed}.")
+        return np.ascontiguousarray(ids, np.int32)
+
+    def _check_shape(self, name: str, ids: Array) -> None:
         if ids.ndim != 2 or not ids.size or ids.dtype.kind not in "iu":
             raise ValueError(f"{name} must be integers of shape [batch, seq], not {ids.dtype} of shape {ids.shape}.")
-        if ids.shape[1] > config.max_seq_len:
-            raise ValueError(f"{name} has sequences of {ids.shape[1]} tokens, past max_seq_len ({config.max_seq_len}).")
-        wrong = (ids < 0) | (ids >= config.vocab_size)
-        if ignorable:
-            wrong &= ids != IGNORED
-        if wrong.any():
-            row, column = np.argwhere(wrong)[0]
-            allowed = f"0 to {config.vocab_size - 1}" + (f", or {IGNORED} to ignore one" if ignorable else "")
-            raise ValueError(
-                f"{name}[{row}, {column}] is {ids[row, column]}, out of range: "
-                f"with vocab_size {config.vocab_size}, token ids are {allowed}."
-            )
-        return np.ascontiguousarray(ids, np.int32)
+        if ids.shape[1] > (limit := self.config.max_seq_len):
+            raise ValueError(f"{name} has sequences of {ids.shape[1]} tokens, past max_seq_len ({limit}).")

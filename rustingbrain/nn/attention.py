@@ -2,11 +2,20 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from ..backends.operands import Array, Heads
 from . import ops
 from .layers import INIT_STD, Dense, RmsNorm
 from .module import Module
-from .tape import Pass, Tensor
+from .tape import Pass
+from .tensor import Tensor
+
+
+def rope_table(inv_freq: np.ndarray, length: int) -> np.ndarray:
+    """[length, head_dim]: the cosines, then the sines."""
+    angles = np.arange(length)[:, None] * inv_freq
+    return np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
 
 
 @dataclass

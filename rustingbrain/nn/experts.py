@@ -5,7 +5,7 @@ from . import ops
 from .attention import Positions
 from .layers import INIT_STD
 from .module import Module, Parameter
-from .tape import Tensor
+from .tensor import Tensor
 
 
 class MixtureOfExperts(Module):
@@ -33,7 +33,4 @@ class MixtureOfExperts(Module):
         loss = None
         if positions.targets is not None:
             loss = RouterLoss(positions.targets, positions.seq_len, self.balance_loss, self.z_loss)
-        routing, gates = ops.route(ops.dense(x, self.router, wide=True), self.k, self.renormalise, loss)
-        # Gating before the last product, not after, rides on SwiGLU's pass and leaves one array less to keep.
-        hidden = ops.swiglu(ops.expert_dense(x, self.gate_up, routing), gates)
-        return ops.expert_combine(hidden, self.down, routing)
+        return ops.moe(x, self.router, self.gate_up, self.down, self.k, self.renormalise, loss)

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..backends import Backend
-from ..backends.operands import E4M3, E5M2, FLOAT8_MULTIPLE, Array, Float8, Scale, Slot
+from ..backends.operands import E4M3, E5M2, FLOAT8_MULTIPLE, Array, DType, Float8, Scale, Slot
 from .lora import Adapter
 from .module import Parameter
-from .tape import Node, Pass, Tensor
+from .tape import Pass
+from .tensor import Node, Tensor
 
 TYPICAL_AMAX = {E4M3: 256, E5M2: 1024}
 """The recent maximum gets a code of half of this up to this. The largest are 448 and 57,344: gradients jump."""
@@ -89,6 +90,10 @@ class Deferred(Tensor):
     @property
     def shape(self) -> tuple[int, ...]:
         return self._shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.run.dtype
 
     @property
     def data(self) -> Array:

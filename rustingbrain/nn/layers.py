@@ -5,7 +5,8 @@ from ..checks import number
 from . import ops
 from .lora import Adapter
 from .module import Module, Parameter
-from .tape import Pass, Tensor
+from .tape import Pass
+from .tensor import Tensor
 from .token_rows import TokenRows
 
 INIT_STD = 0.02

@@ -12,6 +12,7 @@ from ..backends.operands import BFLOAT16, Array, Weight, accumulation_dtype
 from ..checks import whole_number
 from .read_only import read_only
 from .tape import Pass
+from .tensor import Operand, Tensor
 
 WeightSource = Callable[[str, tuple[int, ...]], np.ndarray]
 """Gives the stored parameter of that name and shape, in place of a random start.
@@ -21,8 +22,11 @@ A model in bfloat16 keeps a matrix that arrives in bfloat16 as it is, until a Tr
 
 
 @dataclass(eq=False)
-class Parameter:
-    """Numbers to learn, which start at normal(mean, std). They get memory when their model is built."""
+class Parameter(Operand):
+    """Numbers to learn, which start at normal(mean, std). They get memory when their model is built.
+
+    Inside a block or a loss it takes part in arithmetic, and in `ops`, as a Tensor does.
+    """
 
     shape: tuple[int, ...]
     mean: float = 0.0
@@ -50,6 +54,13 @@ class Parameter:
     def is_matrix(self) -> bool:
         """Matrices decay and are multiplied in the model's precision; gains and biases stay wide."""
         return len(self.shape) > 1
+
+    def as_tensor(self, run: Pass) -> Tensor:
+        def backward(dy: Array) -> tuple[()]:
+            run.backend.add_to(run.gradient(self), dy)
+            return ()
+
+        return run.record(backward, [], run.backend.widen(self.weight.value), learns=run.learns(self))[0]
 
     def draw(self, rng: np.random.Generator) -> np.ndarray:
         if not self.std:

@@ -3,67 +3,54 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
-from ..backends.operands import Array, Heads, NormRope, RouterLoss, Routing
+from ..backends.operands import Array, DType, Heads, NormRope, RouterLoss, Routing, accumulation_dtype
 from . import float8
 from .lora import Adapter
 from .module import Parameter
-from .tape import Backward, Pass, Tensor
+from .tape import Pass
+from .tensor import Tensor, contiguous, lift, pass_of
 
 
 def op(forward: Callable[..., Array], backward: Callable[..., Any]) -> Callable[..., Tensor]:
-    """A new operation on tensors and parameters, in plain array code that runs on every backend.
+    """A new operation on tensors, parameters and arrays, with a backward of your own. `check_gradient` tests it.
 
     `forward(xp, *inputs)` returns one array. `backward(xp, dy, *inputs)` returns the gradient of each input: an array
     for a single input, else a tuple. `xp` is NumPy or CuPy. Both see wide arrays, and must not change them.
     """
 
-    def apply(*inputs: Tensor | Parameter) -> Tensor:
-        tensors = [x if isinstance(x, Tensor) else None for x in inputs]
-        if not any(tensors):
-            raise ValueError("An operation needs at least one Tensor among its inputs.")
-        run = next(x.run for x in tensors if x)
-        arrays = [x.data if isinstance(x, Tensor) else x.weight.value for x in inputs]
-        parameters = [x if isinstance(x, Parameter) else None for x in inputs]
-
-        def narrow(array: Array) -> Array:
-            return array.astype(run.dtype, order="C", copy=False)
+    def apply(*inputs: Any) -> Tensor:
+        run = pass_of(*inputs)
+        xp, widen, tensors = run.backend.xp, run.backend.widen, [lift(run, x) for x in inputs]
+        arrays = [x.data for x in tensors]
 
         def play(dy: Array) -> list[Array]:
-            gradients = backward(run.backend.xp, *map(run.backend.widen, [dy, *arrays]))
+            gradients = backward(xp, *map(widen, [dy, *arrays]))
             gradients = gradients if isinstance(gradients, tuple | list) else (gradients,)
             if (found := [g.shape for g in gradients]) != (wanted := [a.shape for a in arrays]):
                 raise ValueError(f"An operation's backward gave gradients of shapes {found} for inputs of {wanted}.")
-            for parameter, gradient in zip(parameters, gradients, strict=True):
-                if (total := run.gradient(parameter)) is not None:
-                    total += gradient
-            return [narrow(gradient) for gradient in gradients]
+            return [contiguous(gradient, x.dtype) for gradient, x in zip(gradients, arrays, strict=True)]
 
-        return run.record(play, tensors, narrow(forward(run.backend.xp, *map(run.backend.widen, arrays))))[0]
+        narrow = all(x.dtype == run.dtype for x in inputs if isinstance(x, Tensor))
+        y = contiguous(forward(xp, *map(widen, arrays)), run.dtype if narrow else accumulation_dtype(run.dtype))
+        return run.record(play, tensors, y, learns=False)[0]
 
     return apply
 
 
-def _record(
-    run: Pass, backward: Backward, inputs: Sequence[Tensor | None], learns: bool, *outputs: Array
-) -> list[Tensor]:
-    """`run.record`, unless the operation `learns` nothing and neither does anything before it."""
-    if learns or not run.training or any(x and not x.constant for x in inputs):
-        return run.record(backward, inputs, *outputs)
-    return [Tensor(output, run, constant=True) for output in outputs]
-
-
-def _check_width(x: Tensor, parameter: Parameter) -> None:
-    """Tuned kernels trust their shapes, and a user's own block can get one wrong."""
+def _rows_for(x: Tensor, parameter: Parameter) -> Tensor:
+    """x in the compute type, which a user's own arithmetic may have left, once it is known to fit the layer."""
     if x.shape[1:] != parameter.shape[-1:]:
         raise ValueError(f"A layer that takes rows of width {parameter.shape[-1]} was given shape {x.shape}.")
+    return x.astype(x.run.dtype)
 
 
 def dense(
     x: Tensor, weight: Parameter, bias: Parameter | None = None, wide: bool = False, adapter: Adapter | None = None
 ) -> Tensor:
-    _check_width(x, weight)
+    x = _rows_for(x, weight)
     run = x.run
     if run.float8 and weight in run.float8.scales and not (bias or wide):
         return float8.dense(run.float8, x, weight, adapter)
@@ -80,7 +67,7 @@ def dense(
             adapter_backward(dy, data, dx)
         return (dx,)
 
-    return _record(run, backward, [x], adapter is not None or run.learns(weight, bias), y)[0]
+    return run.record(backward, [x], y, learns=adapter is not None or run.learns(weight, bias))[0]
 
 
 def embedding(run: Pass, ids: Array, table: Parameter) -> Tensor:
@@ -88,14 +75,14 @@ def embedding(run: Pass, ids: Array, table: Parameter) -> Tensor:
         run.backend.embedding_backward(dy, ids, run.gradient(table))
         return ()
 
-    return _record(run, backward, [], run.learns(table), run.backend.embedding(ids, table.weight, run.dtype))[0]
+    return run.record(backward, [], run.backend.embedding(ids, table.weight, run.dtype), learns=run.learns(table))[0]
 
 
 def rms_norm(x: Tensor, branch: Tensor | None, gain: Parameter, eps: float) -> tuple[Tensor, Tensor]:
-    _check_width(x, gain)
+    x = _rows_for(x, gain)
     if branch and branch.shape != x.shape:
         raise ValueError(f"A branch of shape {branch.shape} cannot join a residual of shape {x.shape}.")
-    run = x.run
+    run, branch = x.run, branch and branch.astype(x.dtype)
     if run.float8:
         return float8.rms_norm(x, branch, gain, eps)
     total, y, scale = run.backend.rms_norm(x.data, branch.data if branch else None, gain.value, eps)
@@ -106,7 +93,7 @@ def rms_norm(x: Tensor, branch: Tensor | None, gain: Parameter, eps: float) -> t
             dx = run.backend.rms_norm_backward(dy, dtotal, total, scale, gain.value, run.gradient(gain))
         return dx, dx
 
-    residual, normed = _record(run, backward, [x, branch], run.learns(gain), total, y)
+    residual, normed = run.record(backward, [x, branch], total, y, learns=run.learns(gain))
     normed.remake = lambda: run.backend.rms_norm(total, None, gain.value, eps)[1]
     return residual, normed
 
@@ -115,7 +102,7 @@ def some_rows(x: Tensor, rows: Array) -> Tensor:
     """x[rows], for distinct rows."""
     run, n_rows = x.run, len(x.data)
     y = run.backend.take_rows(x.data, rows)
-    return _record(run, lambda dy: (run.backend.put_rows(dy, rows, n_rows),), [x], False, y)[0]
+    return run.record(lambda dy: (run.backend.put_rows(dy, rows, n_rows),), [x], y, learns=False)[0]
 
 
 def activate(z: Tensor, name: str) -> Tensor:
@@ -131,18 +118,37 @@ def swiglu(gate_up: Tensor, row_scale: Tensor | None = None) -> Tensor:
         return float8.swiglu(gate_up)
     run, arrays = gate_up.run, (gate_up.data, row_scale.data if row_scale else None)
     make = partial(run.backend.swiglu, *arrays)
-    (y,) = _record(run, lambda dy: run.backend.swiglu_backward(dy, *arrays), [gate_up, row_scale], False, make())
+    (y,) = run.record(lambda dy: run.backend.swiglu_backward(dy, *arrays), [gate_up, row_scale], make(), learns=False)
     y.remake = make
     return y
+
+
+def swiglu_apart(gate: Tensor, up: Tensor) -> Tensor:
+    backend, arrays = gate.run.backend, (gate.data, up.data)
+    y = backend.swiglu_apart(*arrays)
+    return gate.run.record(lambda dy: backend.swiglu_apart_backward(dy, *arrays), [gate, up], y, learns=False)[0]
+
+
+def side_by_side(parts: Sequence[Tensor]) -> Tensor:
+    """Joins the columns of matrices of one type."""
+    run = parts[0].run
+    cuts = list(pairwise(accumulate((x.shape[1] for x in parts), initial=0)))
+    y = run.backend.empty((parts[0].shape[0], cuts[-1][1]), parts[0].dtype)
+    for x, (start, stop) in zip(parts, cuts, strict=True):
+        y[:, start:stop] = x.data
+    return run.record(lambda dy: [dy[:, start:stop].copy() for start, stop in cuts], parts, y, learns=False)[0]
 
 
 def dropout(x: Tensor, rate: float) -> Tensor:
     run = x.run
     if not rate or run.dropout_key is None:
         return x
+    if x.ndim != 2:
+        return dropout(x.reshape(-1, x.shape[-1]), rate).reshape(x.shape)
     run.dropout_sites += 1
     mask = rate, run.dropout_key, run.dropout_sites, run.first_row
-    return _record(run, lambda dy: (run.backend.dropout(dy, *mask),), [x], False, run.backend.dropout(x.data, *mask))[0]
+    y = run.backend.dropout(x.data, *mask)
+    return run.record(lambda dy: (run.backend.dropout(dy, *mask),), [x], y, learns=False)[0]
 
 
 def rope(qkv: Tensor, heads: Heads, positions: Array, table: Array) -> Tensor:
@@ -156,7 +162,20 @@ def rope(qkv: Tensor, heads: Heads, positions: Array, table: Array) -> Tensor:
         backend.rope(dqkv, positions, table, heads, inverse=True)
         return (dqkv,)
 
-    return _record(qkv.run, backward, [qkv], False, qkv.data)[0]
+    return qkv.run.record(backward, [qkv], qkv.data, learns=False)[0]
+
+
+def rotated(x: Tensor, heads: Heads, positions: Array, table: Array) -> Tensor:
+    """`rope` on copies."""
+    backend = x.run.backend
+
+    def turned(array: Array, inverse: bool) -> Array:
+        y = backend.empty(array.shape, array.dtype)
+        backend.copy(array, y)
+        backend.rope(y, positions, table, heads, inverse)
+        return y
+
+    return x.run.record(lambda dy: [turned(dy, True)], [x], turned(x.data, False), learns=False)[0]
 
 
 def norm_rope(
@@ -184,7 +203,7 @@ def norm_rope(
         run.backend.norm_rope_backward(*operands)
         return (dqkv,)
 
-    return _record(run, backward, [qkv], run.learns(*parameters), qkv.data)[0]
+    return run.record(backward, [qkv], qkv.data, learns=run.learns(*parameters))[0]
 
 
 def attention(qkv: Tensor, heads: Heads, seq_len: int, reach: Array | None = None) -> Tensor:
@@ -196,20 +215,23 @@ def attention(qkv: Tensor, heads: Heads, seq_len: int, reach: Array | None = Non
     def backward(dy: Array) -> tuple[Array]:
         return (run.backend.attention_backward(dy, data, y, lse, heads, seq_len, reach),)
 
-    return _record(run, backward, [qkv], False, y)[0]
+    return run.record(backward, [qkv], y, learns=False)[0]
 
 
-def route(logits: Tensor, k: int, renormalise: bool, loss: RouterLoss | None) -> tuple[Routing, Tensor]:
-    """The routing, and its gates as a tensor."""
+def route(
+    logits: Tensor, k: int, renormalise: bool, loss: RouterLoss | None, gradient_dtype: DType | None = None
+) -> tuple[Routing, Tensor]:
+    """The routing, and its gates as a tensor. The wide logits' gradient is by default in the compute type."""
     run = logits.run
+    dtype = run.dtype if gradient_dtype is None else gradient_dtype
     routing = run.backend.route(logits.data, k, renormalise)
     if run.routings is not None:
         run.routings.append(routing)
 
     def backward(dgates: Array) -> tuple[Array]:
-        return (run.backend.route_backward(dgates, routing, loss, run.dtype),)
+        return (run.backend.route_backward(dgates, routing, loss, dtype),)
 
-    return routing, _record(run, backward, [logits], False, routing.gates)[0]
+    return routing, run.record(backward, [logits], routing.gates, learns=False)[0]
 
 
 def _expert_matmul(
@@ -219,14 +241,14 @@ def _expert_matmul(
     forward_kernel: Callable[..., Array],
     backward_kernel: Callable[..., Array],
 ) -> Tensor:
-    _check_width(x, weight)
+    x = _rows_for(x, weight)
     run, kept = x.run, x.kept()
 
     def backward(dy: Array) -> tuple[Array]:
         kernel = run.overwriting(backward_kernel, weight)
         return (kernel(dy, kept(), weight.weight, routing, run.gradient(weight)),)
 
-    return _record(run, backward, [x], run.learns(weight), forward_kernel(x.data, weight.weight, routing))[0]
+    return run.record(backward, [x], forward_kernel(x.data, weight.weight, routing), learns=run.learns(weight))[0]
 
 
 def expert_dense(x: Tensor, weight: Parameter, routing: Routing) -> Tensor:
@@ -237,6 +259,37 @@ def expert_combine(x: Tensor, weight: Parameter, routing: Routing) -> Tensor:
     return _expert_matmul(x, weight, routing, x.run.backend.expert_combine, x.run.backend.expert_combine_backward)
 
 
+def moe(
+    x: Tensor,
+    router: Parameter,
+    gate_up: Parameter,
+    down: Parameter,
+    k: int,
+    renormalise: bool,
+    loss: RouterLoss | None,
+) -> Tensor:
+    routing, gates = route(dense(x, router, wide=True), k, renormalise, loss)
+    # Gating before the last matmul, not after, rides on SwiGLU's pass and leaves one array less to keep.
+    return expert_combine(swiglu(expert_dense(x, gate_up, routing), gates), down, routing)
+
+
+def cross_entropy(logits: Tensor, targets: Array) -> Tensor:
+    """Each row's loss. In training the kernel turns a copy of the logits into their gradient."""
+    run, backend, data = logits.run, logits.run.backend, logits.data
+    losses, learns = backend.empty(targets.shape, accumulation_dtype(data.dtype)), run.training and not logits.constant
+    if learns:
+        data = backend.empty(data.shape, data.dtype)
+        backend.copy(logits.data, data)
+    backend.cross_entropy(data, targets, losses, learns)
+
+    def backward(dlosses: Array) -> list[Array]:
+        wide = backend.widen(data)
+        wide *= dlosses[:, None]
+        return [wide.astype(data.dtype, copy=False)]
+
+    return run.record(backward, [logits], losses, learns=False)[0]
+
+
 def row_loss(name: str, x: Tensor, targets: Array, weights: Array | None, losses: Array) -> None:
     """The last node of a pass, like `vocabulary_loss`."""
     x.node.gradient = x.run.backend.row_loss(name, x.data, targets, weights, losses)
@@ -244,7 +297,7 @@ def row_loss(name: str, x: Tensor, targets: Array, weights: Array | None, losses
 
 def vocabulary_loss(x: Tensor, head: Parameter, targets: Array, losses: Array) -> None:
     """The last node of a pass: it computes its gradient along with the losses, and hands it to x."""
-    _check_width(x, head)
+    x = _rows_for(x, head)
     run = x.run
     x.node.gradient = run.backend.empty(x.data.shape, x.data.dtype) if run.training else None
     kernel = run.overwriting(run.backend.vocabulary_loss, head)

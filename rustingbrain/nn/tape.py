@@ -10,8 +10,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ..backends import Backend
-from ..backends.operands import Array, DType, Float8, Routing, Scale
+from ..backends.operands import Array, DType, Float8, Routing
 from ..backends.overrides import overwrites
+from .tensor import Node, Tensor, contiguous, current_pass, fuses
 
 if TYPE_CHECKING:
     from .float8 import Float8State
@@ -21,15 +22,8 @@ Backward = Callable[..., Sequence[Array | None]]
 
 
 @dataclass(eq=False, slots=True)
-class Node:
-    """Where a tensor's gradient collects."""
-
-    gradient: Array | None = None
-
-
-@dataclass(eq=False, slots=True)
 class Pass:
-    """One run of a model over one micro-batch."""
+    """One run of a model over one micro-batch. Inside `with run:` it is the `current_pass`."""
 
     backend: Backend
     dtype: DType
@@ -46,7 +40,23 @@ class Pass:
     unwritten: set[Any] = field(default_factory=set)
     """The matrices whose gradients still hold what the last step left. The passes of a step share this set."""
     float8: "Float8State | None" = None
+    model: object = None
+    """In a user's loss, the model that is being trained. Any other that the loss calls is a constant."""
+    n_tokens: int = 0
+    """That the loss has sent through that model."""
+    stand_ins: dict[Any, Array] = field(default_factory=dict)
+    """The gradients of the parameters that stand for tensors."""
+    all_in_range: list[Array] = field(default_factory=list)
+    """A boolean on the GPU for each array of indices that a user's code has passed."""
+    _outer: Any = None
     _records: list[tuple[Backward, list[Node | None], list[Node]]] = field(default_factory=list)
+
+    def __enter__(self) -> None:
+        self._outer = current_pass.set(self), self._outer
+
+    def __exit__(self, *_: object) -> None:
+        token, self._outer = self._outer
+        current_pass.reset(token)
 
     @property
     def training(self) -> bool:
@@ -54,12 +64,16 @@ class Pass:
 
     def learns(self, *parameters: Any) -> bool:
         """Whether any of them gets a gradient."""
-        return self.gradients is not None and not self.gradients.keys().isdisjoint(parameters)
+        if self.gradients is None:
+            return False
+        return not (self.gradients.keys().isdisjoint(parameters) and self.stand_ins.keys().isdisjoint(parameters))
 
     def gradient(self, parameter: Any) -> Array | None:
         """For a backward kernel to add to, or None if the parameter is frozen."""
         gradient = self.gradients.get(parameter) if self.gradients else None
-        if gradient is not None and parameter in self.unwritten:
+        if gradient is None:
+            return self.stand_ins.get(parameter)
+        if parameter in self.unwritten:
             self.unwritten.remove(parameter)
             gradient.fill(0)
         return gradient
@@ -74,24 +88,32 @@ class Pass:
         self.unwritten.difference_update(matrices)
         return partial(kernel, overwrite=True)
 
-    def record(self, backward: Backward, inputs: Sequence["Tensor | None"], *outputs: Array) -> list["Tensor"]:
-        """Wrap an operation's outputs and, in training, remember its backward."""
+    def record(
+        self, backward: Backward, inputs: Sequence[Tensor | None], *outputs: Array, learns: bool = True
+    ) -> list[Tensor]:
+        """Wrap an operation's outputs and, in training, remember its backward.
+
+        They are constants if the operation `learns` nothing and neither does anything before it.
+        """
+        if not learns and self.gradients is not None and all(x.constant for x in inputs if x):
+            return [Tensor(output, self, constant=True) for output in outputs]
         tensors = [Tensor(output, self) for output in outputs]
         self.remember(backward, inputs, tensors)
         return tensors
 
-    def remember(self, backward: Backward, inputs: Sequence["Tensor | None"], outputs: Sequence["Tensor"]) -> None:
+    def remember(self, backward: Backward, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor]) -> None:
         if self.gradients is not None:
             self._records.append((backward, [x.node if x else None for x in inputs], [y.node for y in outputs]))
 
-    def recomputed(self, function: Callable[..., Sequence["Tensor"]], *arguments: Any) -> list["Tensor"]:
+    def recomputed(self, function: Callable[..., Sequence[Tensor]], *arguments: Any) -> list[Tensor]:
         """function(*arguments), recorded as one operation whose backward runs it again, with the same dropout."""
         start, inputs = replace(self, _records=[]), [x if isinstance(x, Tensor) else None for x in arguments]
         kept = [Tensor(x.data, start, constant=x.constant) if isinstance(x, Tensor) else x for x in arguments]
 
         def call(run: Pass) -> tuple[list[Any], Sequence[Tensor]]:
             tensors = [replace(x, run=run) if isinstance(x, Tensor) else x for x in kept]
-            return tensors, function(*tensors)
+            with run:
+                return tensors, function(*tensors)
 
         def backward(*arrived: Array | None) -> list[Array | None]:
             tensors, outputs = call(start)
@@ -123,39 +145,12 @@ class Pass:
             return
         if node.gradient is None:
             node.gradient = gradient
+            return
+        a, b = self._addable(node.gradient), self._addable(gradient)
+        if fuses(a, b):
+            node.gradient = self.backend.add(a, b)
         else:
-            node.gradient = self.backend.add(self._addable(node.gradient), self._addable(gradient))
+            node.gradient = contiguous(self.backend.widen(a) + self.backend.widen(b), a.dtype)
 
     def _addable(self, gradient: Array) -> Array:
         return self.backend.from_float8(gradient, self.dtype) if isinstance(gradient, Float8) else gradient
-
-
-@dataclass(eq=False, slots=True)
-class Tensor:
-    """Activations [rows, width] in a pass."""
-
-    data: Array
-    run: Pass
-    node: Node = field(default_factory=Node)
-    constant: bool = False
-    """Nobody wants its gradient."""
-    remake: Callable[[], Array] | None = None
-    """Gives `data` again in one cheap pass, from arrays that the tape holds anyway."""
-    gradient_scale: Scale | None = None
-    """If it is given, the gradient may arrive as a Float8 with this scale."""
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.data.shape
-
-    def kept(self) -> Callable[[], Array]:
-        """What a record holds to have `data` in its backward."""
-        data = self.data
-        if self.remake and self.run.backend.footprint.remakes(data.shape, data.dtype):
-            return self.remake
-        return lambda: data
-
-    def __add__(self, other: "Tensor") -> "Tensor":
-        if self.data.shape != other.data.shape:
-            raise ValueError(f"Tensors of shapes {self.data.shape} and {other.data.shape} cannot be added.")
-        return self.run.record(lambda dy: (dy, dy), [self, other], self.run.backend.add(self.data, other.data))[0]

@@ -29,7 +29,8 @@ def runs(folders: StrPath | Sequence[StrPath]) -> Any:
     """
     paths = [Path(folder) for folder in ([folders] if isinstance(folders, str | os.PathLike) else folders)]
     logs = [_series(path) for path in paths]
-    measure, unit = ("loss", "nats a token") if len(paths) == 1 else ("bits_per_byte", "bits per byte")
+    in_bits = len(paths) > 1 and all("bits_per_byte" in log for log in logs)
+    measure, unit = ("bits_per_byte", "bits per byte") if in_bits else ("loss", "nats a token")
     with_experts = any("expert_load" in log for log in logs)
     n_panels = 1 + len(CURVES)
     loss, *others = panels(n_panels + 2, columns=3) if with_experts else panels(n_panels, columns=2)

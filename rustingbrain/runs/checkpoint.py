@@ -1,6 +1,7 @@
 """Saves and restores a run: its checkpoints, its best weights and its result. formats/checkpoints.py has the files."""
 
 import math
+import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
@@ -26,8 +27,8 @@ from .training_data import TrainingData
 if TYPE_CHECKING:
     from ..api.lm import TransformerLm
 
-CLEARLY_BETTER = 0.98
-"""A validation loss below this multiple of another is clearly better."""
+CLEARLY_BETTER = 0.02
+"""A validation loss that is lower than another by this fraction is clearly better."""
 SMALL_MODEL = 1 << 24
 """Up to this many trainable parameters, copying them takes no noticeable time or memory."""
 
@@ -67,8 +68,9 @@ def read_progress(checkpoint: Path, data: TrainingData, config: RunConfig) -> tu
             progress["val_loss"] = float(progress["val_loss"])
     with checkpoints.reading(checkpoint / checkpoints.HISTORY) as stored:
         stored |= {"interrupted": 0, "kept_step": 0, "epochs": step / data.steps_per_epoch}
-        history = History()
-        for field in fields(History):
+        before = stored.get("val_loss_before")
+        history = History(val_loss_before=None if before is None else float(before))
+        for field in (field for field in fields(History) if field.name != "val_loss_before"):
             setattr(history, field.name, type(getattr(history, field.name))(stored[field.name]))
         history.val_losses = {int(at): float(loss) for at, loss in history.val_losses.items()}
         if history.steps != step:
@@ -83,7 +85,7 @@ def read_progress(checkpoint: Path, data: TrainingData, config: RunConfig) -> tu
         history.val_losses.clear()
     elif fingerprint != data.fingerprint:
         raise ValueError(
-            f"The text is not what {checkpoint} was trained on: a file has changed, come or gone. "
+            f"The text is not what {checkpoint} was trained on: {data.why_it_may_differ}. "
             "Restore it to resume, or go on with other text by rustingbrain finetune."
         )
     max_steps = config.max_steps(math.prod(data.shape))
@@ -115,7 +117,7 @@ class Checkpointer:
         self._trainable = {name: parameter for name, parameter in lm.parameters().items() if parameter.trainable}
         self._is_small = sum(parameter.size for parameter in self._trainable.values()) <= SMALL_MODEL
         # On examples, answers go on improving after the validation loss has turned, so the last weights are kept.
-        self._returns_to_best = not data.counts
+        self._returns_to_best = not data.counts or bool(config.patience)
         self._base_digest = base_digest
         self.last_loss: float | None = None
         """Of the latest checkpoint, on the held-out sample."""
@@ -173,7 +175,7 @@ class Checkpointer:
         history, run = self.history, self.run
         # A model can only overfit data that it sees twice. Short of that, a large one makes do with its checkpoints.
         repeats_data = history.epochs > history.spent
-        if not val_loss < self._best.val_loss or not (self._is_small or repeats_data):
+        if not val_loss < self._best.val_loss or not (self._is_small or repeats_data or self.config.patience):
             return
         best = None
         with _warning_if_unwritable(f"The weights of step {history.steps:,} were not kept"):
@@ -207,7 +209,8 @@ class Checkpointer:
         """
         history, best = self.history, self._best
         history.kept_step = history.steps
-        if last_loss is None or not best.val_loss < CLEARLY_BETTER * last_loss:
+        margin = 0 if self.config.patience else CLEARLY_BETTER
+        if last_loss is None or not last_loss - best.val_loss > margin * min(abs(last_loss), sys.float_info.max):
             return None
         if not self._returns_to_best:
             return best.folder

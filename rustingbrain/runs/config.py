@@ -78,7 +78,12 @@ class RunConfig:
     micro_batch_size: Annotated[int | None, "Sequences at a time (gradient accumulation); planned by default."] = None
     recompute: Annotated[int | None, "Blocks to recompute (activation checkpointing); planned by default."] = None
 
-    # Checkpoints.
+    loss: Any = None
+    """A loss of the user's own, as `Trainer` takes it."""
+
+    # Validation and checkpoints.
+    val_every: Annotated[int | None, "Steps between validations; by default each tenth of the run."] = None
+    patience: Annotated[int | None, "Stop after so many validations with no better loss, and keep the best."] = None
     save_every: Annotated[int | None, "Steps between checkpoints, in place of --save-minutes."] = None
     save_minutes: Annotated[float, "Minutes between checkpoints; 15 by default."] = 15.0
     keep: Annotated[int, "The latest checkpoints to keep, besides the best; 3 by default."] = 3
@@ -122,7 +127,7 @@ class RunConfig:
     def __post_init__(self) -> None:
         whole_number("keep", self.keep)
         whole_number("seed", self.seed, least=0)
-        for name in ("steps", "tokens", "epochs", "seq_len", "micro_batch_size", "save_every"):
+        for name in ("steps", "tokens", "epochs", "seq_len", "micro_batch_size", "save_every", "val_every", "patience"):
             if getattr(self, name) is not None:
                 whole_number(name, getattr(self, name))
         for name in ("warmup", "recompute"):

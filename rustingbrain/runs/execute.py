@@ -30,6 +30,8 @@ def execute(lm: "TransformerLm", data: TrainingData, run: Run) -> History:
         config = replace(config, tokens_before=lm.tokens_trained, lora=bool(lm.adapter_config))
     if config.merge and not lm.adapter_config:
         raise ValueError("merge is for a model with an adapter. Call add_adapter first.")
+    if config.patience and data.validation is None:
+        raise ValueError("patience needs data to validate on, and none is held out.")
     config = resolve(config, lm.config, data)
     run.record.settings = flattened(config)
 
@@ -93,6 +95,7 @@ def _train(
         lm,
         config.make_optimizer(),
         config.clip_norm,
+        loss=config.loss,
         micro_batch_size=plan.micro_batch_size,
         recompute=plan.recompute,
         moments=config.moments,
@@ -106,4 +109,4 @@ def _train(
     checkpointer.begin()
     with progress_bar(run.progress) as show:
         logger = logging.Logger(show, run.folder, history.steps)
-        StepLoop(trainer, data, config, history, run.signal, logger, checkpointer).run()
+        StepLoop(trainer, data, config, history, run, logger, checkpointer).run()

@@ -91,7 +91,7 @@ def preview(lm: "TransformerLm", records: list[Any] | None, run: Run) -> tuple[d
     """For a dry run: the counts of examples, and a description of the data with its first example."""
     with tuning_data(run, records, lm.need_tokenizer(), lm.config) as data:
         example = data.examples[0] if data.examples else Example(*(ids[0] for ids in data.batch(0)))
-        marked = example.marked(data.tokenizer, "⟦", "⟧")
+        marked = example.marked(data.tokenizer or lm.need_tokenizer(), "⟦", "⟧")
     return data.counts, f"{data.description}\nThe first example, with what is learnt in ⟦ ⟧:\n{marked}"
 
 
@@ -100,7 +100,7 @@ def _untrained_tokens(lm: "TransformerLm", data: TrainingData) -> list[int]:
 
     Such a token's row of the head has only ever been pushed down, and no adapter below it could make the token likely.
     """
-    added = list(data.tokenizer.inner.get_added_tokens_decoder())
+    added = list((data.tokenizer or lm.need_tokenizer()).inner.get_added_tokens_decoder())
     losses: dict[int, list[float]] = {}
     for inputs, targets in data.examples:
         for token in np.intersect1d(targets, added).tolist():

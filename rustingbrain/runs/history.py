@@ -13,6 +13,8 @@ class History:
     """Each step's training loss."""
     val_losses: dict[int, float] = field(default_factory=dict)
     """By the number of steps taken."""
+    val_loss_before: float | None = None
+    """Of a fine-tuning run's model before its first step, on the data of the last validation."""
     tokens: int = 0
     epochs: float = 0.0
     tokens_per_second: float = 0.0

@@ -38,6 +38,8 @@ def summary(history: History, out: Path | None, better: Path | None) -> str:
     if history.interrupted:
         return f"Stopped after step {history.steps:,}." + (f" To go on: --out {out} --resume" if out else "")
     trained = f"Trained for {history.steps:,} steps, {history.epochs:,.2f} epochs."
+    if history.val_loss_before is not None:
+        trained += f" Before that, the validation loss was {history.val_loss_before:.3f}."
     if not history.val_losses:
         return f"{trained} Nothing was held out. Kept the last weights."
     best_step = min(history.val_losses, key=history.val_losses.__getitem__)

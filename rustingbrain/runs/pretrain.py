@@ -1,13 +1,16 @@
 """Runs on a corpus of text: `train`, which also makes the model, `lm.fit`, and the dry run."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..backends import Backend, choose_backend, choose_dtype
+from ..data.corpus.given import are_token_files
 from ..data.corpus.prepare import Corpus
 from ..data.tokenizer import N_BYTES, Tokenizer
+from ..formats import lm as lm_format
 from ..models.config import LmConfig
 from ..models.transformer import Layers
 from ..training.memory_plan import MemoryPlan, plan_memory
@@ -16,7 +19,7 @@ from .execute import execute
 from .history import History
 from .run import Run
 from .settings import flattened
-from .training_data import corpus_data, read_corpus
+from .training_data import corpus_data, function_data, read_corpus
 
 if TYPE_CHECKING:
     from ..api.lm import TransformerLm
@@ -32,8 +35,12 @@ def build_model(run: Run, model_class: "type[TransformerLm]") -> tuple["Transfor
     backend, reason = choose_backend(*run.world.placement(config.backend, config.threads))
     # Reading the text may take a while, so a model that cannot fit with any vocabulary is refused first.
     _plan(run, replace(shape, vocab_size=min(shape.vocab_size, N_BYTES)), backend)
+    if are_token_files(config.text) and not run.checkpoint:
+        if config.tokenizer in (None, "bpe", "char"):
+            raise ValueError("Files of token ids need --tokenizer, the tokenizer.json that they were made with.")
+        shape = replace(shape, vocab_size=run.record.given.get("vocab_size", _tokenizer_size(config.tokenizer)))
     corpus = read_text(run, shape)
-    if not run.checkpoint:
+    if not run.checkpoint and corpus.tokenizer:
         shape = _with_vocabulary(shape, corpus.tokenizer.vocab_size, run)
     _plan(run, shape, backend)
     unused_weights = (lambda name, size: np.zeros(size, np.float32)) if run.checkpoint else None
@@ -42,26 +49,32 @@ def build_model(run: Run, model_class: "type[TransformerLm]") -> tuple["Transfor
     return lm, corpus
 
 
-def read_text(run: Run, shape: LmConfig, tokenizer: Any = None) -> Corpus:
+def read_text(run: Run, shape: LmConfig, tokenizer: Any = None, data: Any = None, val: Any = None) -> Corpus:
     """With the checkpoint's tokenizer, or else with `tokenizer`, or else with the one that the config names."""
     if run.checkpoint:
-        tokenizer = Tokenizer.load(run.checkpoint)
+        tokenizer = lm_format.read_tokenizer(run.checkpoint)
     default = "char" if run.config.kind == "fit" and shape.vocab_size < N_BYTES else "bpe"
-    return read_corpus(run, tokenizer or run.config.tokenizer or default, shape.vocab_size)
+    return read_corpus(run, tokenizer or run.config.tokenizer or default, shape.vocab_size, data, val)
 
 
-def fit(lm: "TransformerLm", corpus: Corpus, run: Run) -> History:
+def fit(lm: "TransformerLm", source: Corpus | Callable[[int], Any], run: Run, val: Any = None) -> History:
+    """`val` goes with a function from the step to a batch."""
     run.config = replace(run.config, architecture=vars(lm.config))
     if not run.checkpoint:
         run.config = replace(run.config, first_step=lm.steps_fitted)
-    with corpus_data(corpus, run.config, lm.config) as data:
-        history = execute(lm, data, run)
+    if isinstance(source, Corpus):
+        with corpus_data(source, run.config, lm.config) as data:
+            history = execute(lm, data, run)
+    else:
+        history = execute(lm, function_data(lm, source, val, run.config), run)
     lm.steps_fitted = run.config.first_step + history.steps
     return history
 
 
 def sample(lm: "TransformerLm", corpus: Corpus, prompt: str | None) -> str:
     """A prompt and its continuation. The default is the text's first characters, which the tokenizer surely knows."""
+    if corpus.tokenizer is None:
+        return ""
     prompt = prompt or corpus.tokenizer.decode(corpus.training[:16]).rstrip("\ufffd")
     prompt = prompt[: max(1, min(16, lm.config.max_seq_len // 4))]  # a character takes at most 4 tokens
     return prompt + lm.generate(prompt, SAMPLE_TOKENS, temperature=0.7, top_k=40, seed=lm.seed)
@@ -71,9 +84,7 @@ def dry_run(run: Run) -> dict[str, Any]:
     """What `rb.plan` returns."""
     shape, tokenizer = run.config.model_config(), run.config.tokenizer
     if not run.checkpoint and tokenizer not in (None, "bpe"):
-        if tokenizer not in ("byte", "char") and not isinstance(tokenizer, Tokenizer):
-            tokenizer = Tokenizer.load(tokenizer)
-        shape = _with_vocabulary(shape, getattr(tokenizer, "vocab_size", N_BYTES), run)
+        shape = _with_vocabulary(shape, _tokenizer_size(tokenizer), run)
     backend = choose_backend(*run.world.placement(run.config.backend, run.config.threads))[0]
     config, memory = _plan(run, shape, backend)
     layers = Layers(shape)
@@ -99,6 +110,12 @@ def _plan(run: Run, shape: LmConfig, backend: Backend) -> tuple[RunConfig, Memor
     config = resolve(run.config if run.checkpoint else replace(run.config, tokens_before=0), shape)
     step = config.step_settings((config.batch_size, config.text_seq_len(shape)))
     return config, plan_memory(Layers(shape), backend, choose_dtype(backend, config.precision), step, run.world)
+
+
+def _tokenizer_size(tokenizer: Any) -> int:
+    if tokenizer in ("byte", "char"):
+        return N_BYTES
+    return (tokenizer if isinstance(tokenizer, Tokenizer) else Tokenizer.load(tokenizer)).vocab_size
 
 
 def _with_vocabulary(shape: LmConfig, n_tokens: int, run: Run) -> LmConfig:

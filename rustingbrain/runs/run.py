@@ -1,7 +1,7 @@
 """Opens a run: joins its processes, locks its folder, and combines the given settings with the stored ones."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +13,7 @@ from ..formats.adapter_base import relocations
 from ..formats.run import Record, plain
 from ..training.distributed import World
 from .config import SCHEDULE_CLASSES, SCHEDULES, Kind, RunConfig
+from .history import History
 from .settings import CHANGEABLE, PATHS, Settings, flattened, overridden
 from .signals import StopSignal
 
@@ -31,6 +32,7 @@ class Run:
     """What run.json holds. `record.given` is what the user has asked for so far."""
     progress: bool
     """Whether this process prints."""
+    callbacks: Sequence[Callable[[History], object]] = ()
     begun: bool = False
     """Set just before the first step."""
     signal: StopSignal = field(default_factory=StopSignal)
@@ -50,10 +52,13 @@ def open_run(
     overwrite: bool = False,
     progress: bool = False,
     dry_run: bool = False,
+    callbacks: Sequence[Callable[[History], object]] = (),
 ) -> Iterator[Run]:
     """A `dry_run` takes no lock and writes nothing."""
     if resume and out is None:
         raise ValueError("--resume needs --out, the folder of the run.")
+    if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
+        raise ValueError(f"callbacks must be a list of functions of the history, not {callbacks!r}.")
     world = World.launched()
     out = None if out is None else Path(out)
     with world.all_or_nothing(), ExitStack() as stack:
@@ -77,11 +82,11 @@ def open_run(
             settings = _resumed_settings(record, given, out)
         else:
             settings = record.given = overridden(record.given, given)
-        _check_schedule_is_known(settings, record)
+        _check_code_is_given(settings, record)
         config = RunConfig.from_settings(kind, settings)
         if out and any(Path(path).resolve() == out.resolve() for path in (*config.text, *(config.val or ()))):
             raise ValueError(f"{out} holds the text, and the run's files would join it. Try --out {out / 'run'}.")
-        run = Run(world, out, checkpoint, config, record, progress and world.rank == 0)
+        run = Run(world, out, checkpoint, config, record, progress and world.rank == 0, callbacks)
         try:
             if out and is_new:  # already now, so that a run which is stopped while it reads its text can be resumed
                 record.settings = flattened(config)
@@ -114,8 +119,8 @@ def _resumed_settings(record: Record, given: Settings, out: Path) -> Settings:
                 f"--{name.replace('_', '-')} is {plain(value)}, but the run in {out} {has}. "
                 "Leave it out to resume, or start a new run in another --out."
             )
-    # An optimizer or a schedule of the user's own cannot be rebuilt from the record.
-    changes = {name: given[name] for name in (*CHANGEABLE, "optimizer", "schedule") if name in given}
+    # An optimizer, a schedule or a loss of the user's own cannot be rebuilt from the record.
+    changes = {name: given[name] for name in (*CHANGEABLE, "optimizer", "schedule", "loss") if name in given}
     for name in PATHS:
         if name not in changes and record.settings.get(name):
             changes[name] = [_followed(Path(path), out) for path in record.settings[name]]
@@ -128,7 +133,9 @@ def _followed(path: Path, out: Path) -> Path:
     return next((place for place in (path, *relocations(path, out)) if os.path.exists(place)), path)
 
 
-def _check_schedule_is_known(settings: Settings, record: Record) -> None:
+def _check_code_is_given(settings: Settings, record: Record) -> None:
+    if record.settings.get("loss") and not callable(settings.get("loss")):
+        raise ValueError("The run has a loss of your own, and code is not stored. Resume it with lm.fit and loss=.")
     stored = record.settings.get("schedule")
     name = stored.get("name") if isinstance(stored, dict) else stored
     if name not in (None, *SCHEDULES, *SCHEDULE_CLASSES) and settings.get("schedule") == stored:

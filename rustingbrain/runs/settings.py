@@ -31,12 +31,15 @@ _NOT_FOR: dict[Kind, tuple[str, ...]] = {
 NAMES = {kind: [name for name in SCHEMA if name not in excluded] for kind, excluded in _NOT_FOR.items()}
 """The settings of each entry point."""
 
+STEP_SETTINGS = (*ARCHITECTURE, "batch_size", "seq_len", "optimizer", "moments", "micro_batch_size", "recompute")
+"""Those of `train` that decide how long a step takes, which `bench` takes too."""
+
 CHAT_TEMPLATES = ("default", "chatml")
 PATHS = ("text", "val")
 CHANGEABLE = (
     *BUDGETS,
     *PLACEMENT,
-    *("micro_batch_size", "recompute", "save_every", "save_minutes", "keep"),
+    *("micro_batch_size", "recompute", "save_every", "save_minutes", "keep", "val_every", "patience"),
     *PATHS,  # files may move; the data's fingerprint says whether they are still the same
     "chat_template",  # the fingerprint covers it too
     "model",  # so may an adapter's base, which its digest identifies

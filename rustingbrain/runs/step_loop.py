@@ -5,12 +5,14 @@ import sys
 import time
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from ..formats.metrics import Line
 from ..training.evaluation import expert_load
 from ..training.trainer import Loss, Trainer
 from .config import RunConfig
 from .history import History
-from .signals import StopSignal
+from .run import Run
 from .training_data import TrainingData
 
 if TYPE_CHECKING:
@@ -42,12 +44,12 @@ class StepLoop:
         data: TrainingData,
         config: RunConfig,
         history: History,
-        signal: StopSignal,
+        run: Run,
         logger: "Logger",
         checkpointer: "Checkpointer",
     ) -> None:
         self.trainer, self.data, self.config, self.history = trainer, data, config, history
-        self.signal, self.logger, self.checkpointer = signal, logger, checkpointer
+        self.signal, self.callbacks, self.logger, self.checkpointer = run.signal, run.callbacks, logger, checkpointer
         self.tokens_per_step = math.prod(data.shape)
         self.max_steps = config.max_steps(self.tokens_per_step)
         self.steps = history.steps
@@ -64,15 +66,22 @@ class StepLoop:
         trainer.schedule = lambda _: history.rate_share
 
     def run(self) -> None:
+        if self.config.kind == "finetune" and not self.steps and self.data.validation:
+            planned = self.max_steps * self.tokens_per_step if self.max_steps < math.inf else 0
+            self.history.val_loss_before = self._final_validation(int(planned))
         while not self.ended:
             self.step()
             save = self._checkpoint_is_due()
             validate = (save or self._validation_is_due()) and not self.history.interrupted
-            if not (self.ended or validate or self._log_is_due()):
+            if not (self.ended or validate or self.callbacks or self._log_is_due()):
                 continue  # the host runs ahead of the device
             self.read_losses()
             self.check_divergence()
             if validate:
+                self.validate()
+            if self.is_told_to_stop() and not self.ended:
+                self.history.spent = 1.0
+                validate = True
                 self.validate()
             self.log(validate)
             self.save(checkpoint=save or self.ended)
@@ -85,14 +94,14 @@ class StepLoop:
     def step(self) -> None:
         """One update. It reads nothing from the device."""
         history, trainer = self.history, self.trainer
-        inputs, targets = self.data.batch(self.steps)
+        batch = self.data.batch(self.steps)
         history.rate_share = self._lr_factor()
         self.steps += 1
         self.sample_loss = None
-        history.tokens += targets.size
+        history.tokens += self.data.count_tokens(batch)
         history.epochs = self.steps / self.data.steps_per_epoch
         line: Line = {"step": self.steps, "tokens": history.tokens, "learning_rate": trainer.learning_rate}
-        self.pending.append((trainer.step(inputs, targets), line))
+        self.pending.append((trainer.step(*batch), line))
 
         # Every process must decide alike, so all go by the first one's clock and by anyone's signal.
         everyone = trainer.world.gather_all((self._clock.seconds(), self.signal.received))
@@ -121,6 +130,8 @@ class StepLoop:
                 f"Training diverged: since step {history.steps - skipped + 1} no gradient was finite. {advice}"
             )
 
+        if self.config.loss:  # nothing is known of how far such a loss may rise
+            return
         first = history.losses[0]
         limit = first + max(0.5, 0.1 * first)
         if finished:
@@ -141,19 +152,34 @@ class StepLoop:
             return
         if not history.sample_tokens:
             history.sample_tokens = min(max(history.tokens // 10, self.tokens_per_step), MAX_SAMPLE)
-        loss = self.sample_loss = self.trainer.evaluate(*held_out(history.sample_tokens))
-        if history.spent >= 1:
-            n_tokens = min(max(MIN_FINAL_VALIDATION, history.tokens // 10), MAX_FINAL_VALIDATION)
-            loss = self.trainer.evaluate(*held_out(n_tokens))
+        if self.sample_loss is None:
+            self.sample_loss = self.trainer.evaluate(*held_out(history.sample_tokens))
+        loss = self._final_validation(history.tokens) if history.spent >= 1 else self.sample_loss
         history.val_losses[self.steps] = loss
         self._line.update(self._in_both_units("val_", loss))
 
+    def _final_validation(self, tokens_trained: int) -> float:
+        assert self.data.validation
+        n_tokens = min(max(MIN_FINAL_VALIDATION, tokens_trained // 10), MAX_FINAL_VALIDATION)
+        return self.trainer.evaluate(*self.data.validation(n_tokens))
+
+    def is_told_to_stop(self) -> bool:
+        """By a callback of any process, or by `patience`."""
+        losses, patience = list(self.history.val_losses.values()), self.config.patience
+        stop = False
+        if patience and self.sample_loss is not None and len(losses) > patience:
+            stop = not min(losses[-patience:]) < min(losses[:-patience])
+        if self.callbacks:
+            answers = [callback(self.history) for callback in self.callbacks]
+            stop = any(self.trainer.world.gather_all(stop or any(x is True or x is np.True_ for x in answers)))
+        return stop
+
     def log(self, validated: bool) -> None:
         model, data = self.trainer.model, self.data
-        has_experts = model.config.n_experts  # type: ignore[attr-defined]
+        has_experts = model.config.n_experts and not self.config.loss  # type: ignore[attr-defined]
         if has_experts and self.trainer.world.rank == 0 and (validated or self.steps % EXPERT_LOAD_STEPS == 0):
-            sample = data.validation(EXPERT_LOAD_TOKENS) if data.validation else data.batch(0)
-            self._line["expert_load"] = expert_load(model, *sample, EXPERT_LOAD_TOKENS)
+            inputs, targets = data.validation(EXPERT_LOAD_TOKENS) if data.validation else data.batch(0)
+            self._line["expert_load"] = expert_load(model, inputs, targets, EXPERT_LOAD_TOKENS)
         self.logger.write(self.history, [line for _, line in self.pending])
         self.pending.clear()
         self._logged_at = self.history.seconds
@@ -172,7 +198,10 @@ class StepLoop:
         return self.pending[-1][1]
 
     def _in_both_units(self, prefix: str, loss: float) -> Line:
-        return {f"{prefix}loss": loss, f"{prefix}bits_per_byte": loss / math.log(2) / self.data.bytes_per_token}
+        line: Line = {f"{prefix}loss": loss}
+        if self.data.bytes_per_token and not self.config.loss:
+            line[f"{prefix}bits_per_byte"] = loss / math.log(2) / self.data.bytes_per_token
+        return line
 
     def _spent(self) -> float:
         by_time = self.history.seconds / 60 / (self.config.minutes or math.inf)
@@ -199,6 +228,8 @@ class StepLoop:
     def _validation_is_due(self) -> bool:
         """After each tenth of the budget. A small corpus can be overfitted within the first, so that has more."""
         spent = self.history.spent
+        if self.config.val_every:
+            return spent >= 1 or self.steps % self.config.val_every == 0
         tenths, tenths_before = (math.floor(x * N_VALIDATIONS + 1e-9) for x in (spent, self._spent_before))
         if spent >= 1 or tenths > tenths_before:
             return True

@@ -1,29 +1,35 @@
 """What a run needs of its data, and how a corpus of text provides it."""
 
+import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from ..data.batches import Batch, Batches, prefetched, sample_windows
+import numpy as np
+
+from ..data.batches import Batches, prefetched, sample_windows
+from ..data.corpus import given
 from ..data.corpus.prepare import Corpus
 from ..data.examples.reader import Example
 from ..data.tokenizer import Tokenizer
 from ..models.config import LmConfig
-from .config import RunConfig
+from ..training.own_loss import OwnLoss
+from .config import DEFAULT_STEPS, RunConfig
 
 if TYPE_CHECKING:
+    from ..api.lm import TransformerLm
     from .run import Run
 
 
 @dataclass(frozen=True)
 class TrainingData:
-    tokenizer: Tokenizer
-    batch: Callable[[int], Batch]
+    tokenizer: Tokenizer | None
+    batch: Callable[[int], Any]
     """A step's batch. It depends on the step alone, so a resumed run needs no position in the data."""
-    validation: Callable[[int], Batch] | None
+    validation: Callable[[int], Any] | None
     """Gives about so many held-out tokens, or all that there are."""
     shape: tuple[int, int]
     """The sequences in a batch, and their length."""
@@ -32,28 +38,37 @@ class TrainingData:
     """The steps that so many epochs take."""
     fingerprint: str
     """Equal exactly when the tokens are."""
-    bytes_per_token: float
+    bytes_per_token: float | None
     description: str
     counts: dict[str, int] = field(default_factory=dict)
     """How many examples were kept, held out, truncated and dropped. Empty for text."""
     examples: Sequence[Example] = ()
     """Those to train on."""
+    count_tokens: Callable[[Any], int] = lambda batch: batch[1].size
+    why_it_may_differ: str = "a file has changed, come or gone"
+    """From what a checkpoint was trained on."""
 
 
-def read_corpus(run: "Run", tokenizer: Any, vocab_size: int) -> Corpus:
-    """The run's text as tokens. `tokenizer` is a Tokenizer, its path, or the kind to learn."""
+def read_corpus(run: "Run", tokenizer: Any, vocab_size: int, data: Any = None, val: Any = None) -> Corpus:
+    """The run's text as tokens. `tokenizer` is a Tokenizer, its path, or the kind to learn.
+
+    `data` and `val` take the place of the run's files. They are arrays of ids or iterators of texts.
+    """
     config = run.config
-    return Corpus.read(
-        config.text,
-        tokenizer,
-        vocab_size,
-        config.val_fraction,
-        config.encoding,
-        val=config.val or None,
-        text_field=config.text_field,
-        progress=run.progress,
-        exclude=run.out,
-    )
+    sources: Any = [config.text if data is None else data, config.val or None if val is None else val]
+    as_ids = [isinstance(x, np.ndarray) or (isinstance(x, Sequence) and given.are_token_files(x)) for x in sources]
+    if sources[1] is not None and as_ids[0] != as_ids[1]:
+        raise ValueError("The data to train on and to validate on must both be token ids, or both be text.")
+    if as_ids[0]:
+        if tokenizer in ("bpe", "char"):  # those are learnt from text
+            tokenizer = None
+        elif not isinstance(tokenizer, Tokenizer):
+            tokenizer = Tokenizer.byte() if tokenizer == "byte" else Tokenizer.load(tokenizer)
+        return Corpus.of_ids(sources[0], sources[1], tokenizer, vocab_size, config.val_fraction)
+    with ExitStack() as stack:
+        text, val = (stack.enter_context(given.spooled(x)) if isinstance(x, Iterator) else x for x in sources)
+        options: Any = dict(val=val, text_field=config.text_field, progress=run.progress, exclude=run.out)
+        return Corpus.read(text, tokenizer, vocab_size, config.val_fraction, config.encoding, **options)
 
 
 @contextmanager
@@ -74,3 +89,32 @@ def corpus_data(corpus: Corpus, config: RunConfig, model: LmConfig) -> Iterator[
             description=f"{n_tokens:,} tokens of text to train on and {n_held_out:,} held out; "
             f"{batch_size} x {seq_len} tokens a step",
         )
+
+
+def function_data(lm: "TransformerLm", batch_of: Callable[[int], Any], val: Any, config: RunConfig) -> TrainingData:
+    """From a user's function of the step, and one batch of any size to validate on."""
+    if config.epochs:
+        raise ValueError("A function of the step has no epochs. Give steps, tokens or minutes.")
+    objective: Any = OwnLoss(lm, config.loss) if config.loss else lm
+
+    def arrays(batch: Any) -> Any:
+        return tuple(batch) if isinstance(batch, tuple | list) else (batch,)
+
+    first = arrays(batch_of(0))
+    checked = objective.check_batch(*first)
+    # A loss may send several sequences through the model for each row.
+    row_tokens = objective.total(tuple(x[:1] for x in checked), 1)[1] or 1 if config.loss else checked[1].shape[1]
+    held_out = None if val is None else objective.check_batch(*arrays(val))
+    return TrainingData(
+        tokenizer=lm.tokenizer,
+        batch=lambda step: arrays(batch_of(step)) if step else first,
+        validation=held_out and (lambda n_tokens: held_out),
+        shape=(len(checked[0]), row_tokens),
+        steps_per_epoch=math.inf,
+        steps_in=lambda epochs: DEFAULT_STEPS,
+        fingerprint=hashlib.sha256(b"|".join(x.tobytes() for x in checked)).hexdigest(),
+        bytes_per_token=None,
+        description=f"batches of {len(checked[0])} rows, with {row_tokens} tokens in each",
+        count_tokens=lambda batch: len(batch[0]) * row_tokens if config.loss else np.size(batch[1]),
+        why_it_may_differ="the function gives another batch for step 0, and must depend on the step alone",
+    )

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..backends.operands import IGNORED
+from ..data.corpus.given import are_token_files
 from ..data.corpus.sources import examples_in, find_files
 from ..data.examples.batches import PackedBatches
 from ..data.examples.reader import Example, ExampleReader, split_examples
@@ -42,9 +43,10 @@ def tuning_data(
     if records is not None:
         yield _from_examples(config, ((f"data[{i}]", record) for i, record in enumerate(records)), tokenizer, model)
         return
+    avoided = [*filter(None, [run.out]), *map(Path, config.val or ())]
     with warnings.catch_warnings(record=True) as left_out:  # text is listed again, which warns for itself
-        files = find_files(config.text, config.encoding, [*filter(None, [run.out]), *map(Path, config.val or ())])
-    if examples := examples_in(files, config.encoding, config.text_field):
+        files = [] if are_token_files(config.text) else find_files(config.text, config.encoding, avoided)
+    if examples := files and examples_in(files, config.encoding, config.text_field):
         for warning in left_out:
             warnings.warn(warning.message, stacklevel=1)
         yield _from_examples(config, examples, tokenizer, model)

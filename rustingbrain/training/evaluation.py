@@ -5,10 +5,8 @@ from typing import Any
 import numpy as np
 
 from ..backends.operands import Routing, accumulation_dtype
+from ..models.transformer import BATCH_ROWS
 from ..nn import Model, Pass
-
-BATCH_ROWS = 4096
-"""Enough to keep a device busy. No activations are kept, so this takes little memory."""
 
 
 def total_loss(

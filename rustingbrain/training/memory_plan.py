@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from ..backends import Backend
 from ..backends.footprint import Shape
 from ..backends.operands import DType, accumulation_dtype
-from ..models.transformer import Layers
+from ..models.transformer import BATCH_ROWS, Layers
 from ..nn import Model, Parameter
 from ..nn.float8 import takes_float8
 from .distributed import World
-from .evaluation import BATCH_ROWS
 from .optimizers import Optimizer
 from .updater import optimizer_bytes
 

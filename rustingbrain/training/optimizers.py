@@ -1,10 +1,11 @@
 """Optimisers are settings; the Trainer holds their state. Weight decay is decoupled, and spares gains and biases."""
 
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Any
 
 from ..backends import Backend
 from ..backends.operands import Array, Flat, Stack
+from ..backends.portable.update import follow_rule
 from ..checks import number
 
 
@@ -18,16 +19,29 @@ class Shard:
     """If it is Muon's, the matrices that fill it."""
 
 
-class Optimizer(ABC):
+class Optimizer:
+    """For a rule of your own, write a frozen dataclass with `lr`, `moments` and `direction`.
+
+    The Trainer supplies clipping, the schedule, `weight_decay` and checkpoints, and skips a step that is not finite.
+    """
+
     lr: float
+    weight_decay: float = 0.0
 
-    @abstractmethod
     def moments(self, orthogonalised: bool) -> tuple[str, ...]:
-        """The names of the buffers that it keeps for a parameter."""
+        """The names of the buffers that it keeps for a parameter. They start at zero."""
+        return ()
 
-    @abstractmethod
+    def direction(self, xp: Any, gradient: Array, updates: Array, *moments: Array) -> tuple[Array, ...]:
+        """What to subtract from the weights, before the learning rate, and then each moment's new value.
+
+        The arrays are flat, and span several parameters. `updates` counts from 1. `xp` is NumPy or CuPy.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must have a method direction.")
+
     def update(self, backend: Backend, shard: Shard, controls: Array, status: Array) -> None:
         """One step on a shard. The rate is in `controls`, and the outcome of clipping in `status`."""
+        follow_rule(backend, shard.flat, shard.moments, controls, status, self.direction, self.weight_decay)
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from ..data.corpus.sources import examples_in, find_files
 from ..data.examples.reader import ExampleReader
 from ..data.text import Paths
 from ..data.tokenizer import Tokenizer
-from ..models.transformer import Transformer
-from .evaluation import BATCH_ROWS, total_loss
+from ..models.transformer import BATCH_ROWS, Transformer
+from .evaluation import total_loss
 
 Windows = tuple[np.ndarray, np.ndarray]
 

@@ -10,15 +10,17 @@ import numpy as np
 
 from ..backends import Backend
 from ..backends.operands import Array, DType, Status, accumulation_dtype
+from ..backends.signatures import checked_once
 from ..checks import number, whole_number
 from ..models import miniature
 from ..models.transformer import Transformer
-from ..nn import Model, Pass
+from ..nn import Model, Pass, Tensor
 from ..nn.float8 import Float8State
 from .distributed import World
 from .evaluation import total_loss
 from .flat_buffers import FlatStorage, Layout
 from .optimizers import AdamW, Muon, Optimizer
+from .own_loss import OwnLoss
 from .schedules import Schedule
 from .updater import Read, Updater
 
@@ -49,6 +51,9 @@ class Trainer:
     The whole gradient is clipped to `clip_norm`, unless that is None. `schedule` maps the step to a
     multiple of the optimiser's learning rate. `moments="bfloat16"` halves the optimiser's memory.
 
+    `loss(model, *arrays)` replaces the model's own loss. It gets a step's arrays, cut along their first axis into
+    micro-batches, and returns a Tensor with one loss a row. The step minimises their mean.
+
     In a `world` of several processes, each makes the same calls with the same whole batches, and computes its share.
     """
 
@@ -58,6 +63,7 @@ class Trainer:
         optimizer: Optimizer | None = None,
         clip_norm: float | None = 1.0,
         *,
+        loss: Callable[..., Tensor] | None = None,
         micro_batch_size: int | None = None,
         recompute: int = 0,
         schedule: Schedule | None = None,
@@ -69,6 +75,9 @@ class Trainer:
         self.optimizer = optimizer or AdamW()
         if not isinstance(self.optimizer, Optimizer):
             raise ValueError(f"optimizer must be one such as rb.AdamW(lr=3e-4), not {optimizer!r}.")
+        if loss is not None and not callable(loss):
+            raise ValueError(f"loss must be a function of the model and a batch's arrays, not {loss!r}.")
+        self._objective: Any = model if loss is None else OwnLoss(model, loss)
         self.clip_norm = None if clip_norm is None else number("clip_norm", clip_norm)
         self.micro_batch_size = None if micro_batch_size is None else whole_number("micro_batch_size", micro_batch_size)
         self.recompute = whole_number("recompute", recompute, least=0)
@@ -100,20 +109,47 @@ class Trainer:
         """Of the next step."""
         return self.optimizer.lr * (self.schedule(self.steps) if self.schedule else 1.0)
 
-    def step(self, inputs: Any, targets: Any) -> Loss:
+    def step(self, *batch: Any, **named: Any) -> Loss:
         """One update, which reads nothing back from the device.
 
-        A language model takes integer arrays [batch, seq], where a target of -100 is ignored; a Network takes what
-        its `fit` does.
+        A language model takes `inputs` and `targets`, integer arrays [batch, seq] where a target of -100 is ignored. A
+        Network takes what its `fit` does, and a loss of your own takes any arrays with the same number of rows.
         """
-        inputs, targets = self.model.check_batch(inputs, targets)
-        n_losses, n_targets = self.model.count(targets)
-        backend = self.model.backend
+        objective, backend = self._objective, self.model.backend
+        batch = objective.check_batch(*batch, **named)
+        n_losses, n_targets = objective.count(batch[-1])
         if backend.verify and self._prepared is None:
-            self._rehearse(packed=inputs.shape != targets.shape)
+            self._rehearse(packed=objective is self.model and batch[0].shape != batch[1].shape)
         with backend.active():
-            losses = self.advance(self.model.loss, (inputs, targets), n_losses, n_targets)
+            losses = self.advance(objective.loss, batch, n_losses, n_targets)
             return Loss(backend, backend.sum(losses), n_targets)
+
+    def gradients(self, *batch: Any, **named: Any) -> dict[str, np.ndarray]:
+        """What `step` would follow, before clipping, by the name of each trainable parameter. Nothing is updated."""
+        model, backend, storage = self.model, self.model.backend, self._storage
+        batch = self._objective.check_batch(*batch, **named)
+        n_losses, n_targets = self._objective.count(batch[-1])
+        with backend.active():
+            if storage.attach():
+                self._prepared = None
+            arrays = map(backend.asarray, (self._dropout_key(), *batch))
+            losses = backend.zeros((n_losses,), self._wide)
+            try:
+                self._passes(self._objective.loss, losses, len(batch[0]))(*arrays)
+                self._updater.sum_gradients()
+                found = {name: storage.gradients.get(parameter) for name, parameter in model.parameters().items()}
+                return {name: backend.to_numpy(x) / (n_targets or 1) for name, x in found.items() if x is not None}
+            finally:
+                storage.flat.gradients.fill(0)
+
+    def _dropout_key(self) -> np.ndarray:
+        return np.array(((self._first_key + self.steps) % 2**31,), np.int32)  # the kernel scrambles it
+
+    def _passes(self, loss: LossFunction, losses: Array, n_rows: int) -> Callable[..., None]:
+        model = self.model
+        float8 = Float8State(model.backend, model.parameters().values()) if model.float8 else None
+        options = self._share(n_rows), self.micro_batch_size or n_rows, self.recompute
+        return partial(_forward_and_backward, self._storage, float8, loss, losses, *options)
 
     def _rehearse(self, packed: bool) -> None:
         """Have the backend compile and verify a language model's kernels, by a step of two micro-batches."""
@@ -133,19 +169,17 @@ class Trainer:
         Returns the losses, which the next update overwrites.
         """
         storage, settings = self._storage, (loss, self.optimizer, self.clip_norm, self.micro_batch_size, self.recompute)
+        key = [(x.shape, x.dtype) for x in batch], settings
         # A recorded step holds the addresses of frozen parameters too, which another trainer may have moved.
-        if storage.attach() or self._prepared is None or self._prepared[0] != (batch[0].shape, settings):
+        if storage.attach() or self._prepared is None or self._prepared[0] != key:
             self._prepared = None  # only the latest is kept, since each holds its memory
             tally = self.model.backend.zeros((n_losses + self._updater.n_slots,), self._wide)
-            losses, share = tally[:n_losses], self._share(len(batch[0]))
-            model = self.model
-            float8 = Float8State(model.backend, model.parameters().values()) if model.float8 else None
-            step = partial(_step, storage, self._updater, float8, tally, losses, share, *settings)
-            self._prepared = (batch[0].shape, settings), self.model.backend.repeatable(step), losses
+            passes = self._passes(loss, tally[:n_losses], len(batch[0]))
+            step = partial(_step, passes, self._updater, tally, self.optimizer, self.clip_norm)
+            self._prepared = key, self.model.backend.repeatable(checked_once(step)), tally[:n_losses]
         controls = np.array((self.learning_rate, 1 / (n_targets or 1)), self._wide)
-        dropout_key = np.array(((self._first_key + self.steps) % 2**31,), np.int32)  # the kernel scrambles it
         try:
-            self._prepared[1](controls, dropout_key, *batch)
+            self._prepared[1](controls, self._dropout_key(), *batch)
         except BaseException:
             storage.flat.gradients.fill(0)  # half a gradient must not leak into the next step
             raise
@@ -154,12 +188,17 @@ class Trainer:
         self.steps += 1
         return self._prepared[2]
 
-    def evaluate(self, inputs: Any, targets: Any) -> float:
+    def evaluate(self, *batch: Any, **named: Any) -> float:
         """The mean loss, without dropout and without an update."""
-        inputs, targets = self.model.check_batch(inputs, targets)
-        share = self._share(len(targets))
-        total = total_loss(self.model, inputs[share], targets[share])[0] if share.stop > share.start else 0.0
-        return sum(self.world.gather_all(total)) / max(self.model.count(targets)[1], 1)
+        batch = self._objective.check_batch(*batch, **named)
+        own = tuple(x[self._share(len(x))] for x in batch)
+        if not len(own[0]):
+            total = 0.0
+        elif self._objective is self.model:
+            total = total_loss(self.model, *own)[0]
+        else:
+            total = self._objective.total(own, self.micro_batch_size or len(own[0]))[0]
+        return sum(self.world.gather_all(total)) / max(self._objective.count(batch[-1])[1], 1)
 
     def _share(self, n: int) -> slice:
         """This process's sequences of a batch."""
@@ -222,27 +261,35 @@ def _check_alike(world: World, **settings: object) -> None:
 
 
 def _step(
-    storage: FlatStorage,
+    passes: Callable[..., None],
     updater: Updater,
-    float8: Float8State | None,
     tally: Array,
-    losses: Array,
-    share: slice,
-    loss: LossFunction,
     optimizer: Optimizer,
     clip_norm: float | None,
-    micro_batch_size: int | None,
-    recompute: int,
     controls: Array,
+    *key_and_batch: Array,
+) -> None:
+    """All that the device does in a step. What changes from one step to the next arrives from `controls` on."""
+    if updater.n_slots:
+        tally.fill(0)
+    passes(*key_and_batch)
+    updater(optimizer, clip_norm, controls, tally)
+
+
+def _forward_and_backward(
+    storage: FlatStorage,
+    float8: Float8State | None,
+    loss: LossFunction,
+    losses: Array,
+    share: slice,
+    size: int,
+    recompute: int,
     dropout_key: Array,
     *batch: Array,
 ) -> None:
-    """All that the device does in a step. What changes from one step to the next arrives from `controls` on."""
+    """Sums the gradients of this process's share of the batch, `size` rows at a time."""
     model, n = storage.model, len(batch[0])
-    size, each = micro_batch_size or n, len(losses) // n
-    if updater.n_slots:
-        tally.fill(0)
-    unwritten = set(storage.stale)
+    each, unwritten = len(losses) // n, set(storage.stale)
     with float8.step() if float8 else nullcontext():
         for start in range(share.start, share.stop, size):
             run = Pass(model.backend, model.dtype, storage.gradients, dropout_key, start * each, recompute=recompute)
@@ -254,4 +301,3 @@ def _step(
             run.backward()
     for parameter in unwritten:  # no pass used it
         storage.gradients[parameter].fill(0)
-    updater(optimizer, clip_norm, controls, tally)

@@ -92,6 +92,11 @@ class Updater:
             for part in self._others:
                 _round(backend, part)
 
+    def sum_gradients(self) -> None:
+        """Gives every process the whole gradient, which an update does not need."""
+        if self._link:
+            self._link.sum_for_all(self._flat.gradients)
+
     def _tensors(self) -> Iterator[tuple[str, tuple[int, ...], list[tuple[slice, Array]]]]:
         """Each moment of each parameter: its name, its shape, and which of its elements lie here, and where."""
         spans = self._layout.spans

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from rustingbrain.backends.operands import BFLOAT16, FLOAT32, Flat, Heads, Routing, Stack, Status, Weight
+from rustingbrain.backends.signatures import trusted
 
 from .choosers import Nth
 
@@ -72,6 +73,6 @@ def test_offsets_do_not_overflow(simulate, work):
     backend = simulate(sparse=True)
     backend.tuner = Nth(0)
     backend.gpu.launches.clear()
-    with backend.active():
+    with backend.active(), trusted:  # some operands are stand-ins
         work(backend)
     assert backend.gpu.launches and all(launch.bytes_moved for launch in backend.gpu.launches)

@@ -9,6 +9,7 @@ import triton.language as tl
 
 from rustingbrain.backends.cuda.device import Matrices
 from rustingbrain.backends.operands import BFLOAT16, FLOAT32
+from rustingbrain.backends.signatures import trusted
 
 from .simulated.gpu import Fault
 
@@ -73,7 +74,7 @@ def test_arrays_refuse_what_cupy_refuses(backend, misuse, error):
 
 def test_kernels_refuse_host_arrays_and_strided_views(backend):
     for x in (np.ones((4, 4), FLOAT32), backend.zeros((4, 8))[:, :4]):
-        with pytest.raises(ValueError, match="contiguous device arrays"):
+        with pytest.raises(ValueError, match="contiguous device arrays"), trusted:  # past the check of operands
             backend.add(x, x)
 
 

@@ -7,6 +7,7 @@ import numba
 
 from ..operands import Array, DType
 from ..overrides import undeclared_methods
+from ..signatures import check_operands
 from . import attention as attention_kernels
 from . import cached_attention as cache_kernels
 from . import dense as dense_kernels
@@ -18,6 +19,7 @@ from .footprint import CpuFootprint
 from .launch import PoolBackend
 
 
+@check_operands
 class CpuBackend(PoolBackend):
     """Each kernel is a function in the file of its operation."""
 
@@ -41,6 +43,8 @@ class CpuBackend(PoolBackend):
     add = elementwise.add
     swiglu = elementwise.swiglu
     swiglu_backward = elementwise.swiglu_backward
+    swiglu_apart = elementwise.swiglu_apart
+    swiglu_apart_backward = elementwise.swiglu_apart_backward
     dropout = elementwise.dropout
 
     rms_norm = norm.rms_norm

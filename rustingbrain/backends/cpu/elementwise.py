@@ -2,10 +2,12 @@
 
 import numpy as np
 
+from ..base import Backend
 from ..operands import FLOAT32, Array
+from ..overrides import runs
 from ..portable.elementwise import DROPOUT_BITS, dropout_threshold, mix
 from .jit import helper
-from .launch import PoolBackend, kernel, or_nothing, task_rows
+from .launch import NOTHING, PoolBackend, kernel, or_nothing, task_rows
 from .simd import at, exp, load, splat, store, sum_lanes
 from .target import LANES
 
@@ -21,30 +23,33 @@ def _add(task: int, thread: int, size: int, a: Array, b: Array, y: Array) -> Non
 
 
 @kernel
-def _swiglu(task: int, thread: int, size: int, y: Array, gate_up: Array, row_scale: Array) -> None:
+def _swiglu(task: int, thread: int, size: int, y: Array, gates: Array, ups: Array, row_scale: Array) -> None:
+    """It reads the first columns of gates and the last of ups, so both may be one fused array."""
     n = y.shape[1]
     for i in task_rows(task, size, len(y)):
         scale = splat(row_scale[i] if row_scale.size else 1)
         for j in range(0, n, LANES):
-            gate, up = load(at(gate_up, i), j, n), load(at(gate_up, i, n), j, n)
+            gate, up = load(at(gates, i), j, n), load(at(ups, i, ups.shape[1] - n), j, n)
             store(at(y, i), j, n, gate * up * scale / (1 + exp(0 - gate)))
 
 
 @kernel
 def _swiglu_backward(
-    task: int, thread: int, size: int, dy: Array, gate_up: Array, row_scale: Array, dgate_up: Array, drow_scale: Array
-) -> None:
+    task: int, thread: int, size: int, dy: Array, gates: Array, ups: Array, row_scale: Array, dgates: Array,
+    dups: Array, drow_scale: Array,
+) -> None:  # fmt: skip
     n = dy.shape[1]
     for i in task_rows(task, size, len(dy)):
         scale, dscale = splat(row_scale[i] if row_scale.size else 1), splat(0)
         for j in range(0, n, LANES):
-            gate, up, d = load(at(gate_up, i), j, n), load(at(gate_up, i, n), j, n), load(at(dy, i), j, n)
+            gate, up = load(at(gates, i), j, n), load(at(ups, i, ups.shape[1] - n), j, n)
+            d = load(at(dy, i), j, n)
             sigmoid = 1 / (1 + exp(0 - gate))
             silu = gate * sigmoid
             dscale += d * silu * up
             d *= scale
-            store(at(dgate_up, i), j, n, d * up * (sigmoid + silu * (1 - sigmoid)))
-            store(at(dgate_up, i, n), j, n, d * silu)
+            store(at(dgates, i), j, n, d * up * (sigmoid + silu * (1 - sigmoid)))
+            store(at(dups, i, ups.shape[1] - n), j, n, d * silu)
         if row_scale.size:
             drow_scale[i] = sum_lanes(dscale)
 
@@ -71,7 +76,7 @@ def add(backend: PoolBackend, a: Array, b: Array) -> Array:
 
 def swiglu(backend: PoolBackend, gate_up: Array, row_scale: Array | None = None) -> Array:
     y = backend.empty((len(gate_up), gate_up.shape[1] // 2), gate_up.dtype)
-    backend.launch_rows(_swiglu, y, gate_up, or_nothing(row_scale))
+    backend.launch_rows(_swiglu, y, gate_up, gate_up, or_nothing(row_scale))
     return y
 
 
@@ -80,8 +85,25 @@ def swiglu_backward(
 ) -> tuple[Array, Array | None]:
     dgate_up = backend.empty(gate_up.shape, gate_up.dtype)
     drow_scale = None if row_scale is None else backend.empty(row_scale.shape, FLOAT32)
-    backend.launch_rows(_swiglu_backward, dy, gate_up, or_nothing(row_scale), dgate_up, or_nothing(drow_scale))
+    gradients = dgate_up, dgate_up, or_nothing(drow_scale)
+    backend.launch_rows(_swiglu_backward, dy, gate_up, gate_up, or_nothing(row_scale), *gradients)
     return dgate_up, drow_scale
+
+
+def swiglu_apart(backend: PoolBackend, gate: Array, up: Array) -> Array:
+    if not runs(backend, swiglu):
+        return Backend.swiglu_apart(backend, gate, up)
+    y = backend.empty(gate.shape, gate.dtype)
+    backend.launch_rows(_swiglu, y, gate, up, NOTHING)
+    return y
+
+
+def swiglu_apart_backward(backend: PoolBackend, dy: Array, gate: Array, up: Array) -> tuple[Array, Array]:
+    if not runs(backend, swiglu_backward):
+        return Backend.swiglu_apart_backward(backend, dy, gate, up)
+    dgate, dup = backend.empty(gate.shape, gate.dtype), backend.empty(up.shape, up.dtype)
+    backend.launch_rows(_swiglu_backward, dy, gate, up, NOTHING, dgate, dup, NOTHING)
+    return dgate, dup
 
 
 def dropout(backend: PoolBackend, x: Array, rate: float, key: Array, site: int, first_row: int) -> Array:

@@ -1,13 +1,16 @@
 """The portable kernels on CuPy memory, with cuBLAS for their products."""
 
+import hashlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from ..base import Backend
 from ..operands import FLOAT32, Array, DType, accumulation_dtype
+from ..signatures import check_operands
 from .datasheet import peak_flops
 from .device import Device
 from .footprint import CupyFootprint
@@ -16,8 +19,11 @@ from .nccl import NcclCollectives
 from .replay import Replay
 
 OLDEST_BFLOAT16 = 80
+MAX_CONSTANTS, MAX_CONSTANT_BYTES = 64, 16 << 20
+"""Copies from the host that are kept, because a capture cannot make them."""
 
 
+@check_operands
 class CupyBackend(Backend):
     """The backend "cupy". Given a reason `instead_of_triton`, it stands in for "cuda", in float32."""
 
@@ -27,7 +33,9 @@ class CupyBackend(Backend):
 
     def __init__(self, device: Device, instead_of_triton: str = "") -> None:
         self.device, self.xp, self.versions = device, device.xp, dict(device.versions)
+        self.array_type = device.xp.ndarray
         self.footprint = CupyFootprint(device)
+        self._constants: dict[object, Array] = {}
         self.kernel_path = "cuBLAS and the portable kernels"
         # The portable loss holds several wide copies of its logits.
         self.logits_bytes = min(256 << 20, device.card.memory_bytes // 128)
@@ -41,6 +49,25 @@ class CupyBackend(Backend):
     def __deepcopy__(self, memo: dict[int, Any]) -> "CupyBackend":
         """A copy of a model stays on the same card and stream."""
         return self
+
+    @property
+    def runs_ahead(self) -> bool:  # type: ignore[override]
+        return self.device.is_active
+
+    @property
+    def capturing(self) -> bool:  # type: ignore[override]
+        return self.device.capturing
+
+    @property
+    def home(self) -> str:
+        return f"{self.name}:{self.device.index}"
+
+    def portable(self) -> Backend:
+        return self._portable
+
+    @cached_property
+    def _portable(self) -> Backend:
+        return CupyBackend(self.device)
 
     def describe(self) -> str:
         card, versions = self.device.card, ", ".join(f"{name} {version}" for name, version in self.versions.items())
@@ -57,6 +84,19 @@ class CupyBackend(Backend):
     def asarray(self, host: Any, dtype: Any = None) -> Array:
         with self.active():
             return self.device.copy_in(np.asarray(host, dtype))
+
+    def constant(self, host: np.ndarray, dtype: Any) -> Array:
+        host = np.asarray(host, dtype, order="C")
+        if host.nbytes > MAX_CONSTANT_BYTES:
+            return self.asarray(host)
+        key = host.shape, host.dtype, hashlib.sha256(host.tobytes()).digest()
+        self._constants[key] = self._constants.pop(key) if key in self._constants else self.asarray(host)
+        if len(self._constants) > MAX_CONSTANTS:
+            del self._constants[next(iter(self._constants))]
+        return self._constants[key]
+
+    def retain(self, *objects: object) -> None:
+        self.device.retain(*objects)
 
     def to_numpy(self, array: Array) -> np.ndarray:
         with self.active():

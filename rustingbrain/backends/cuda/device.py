@@ -162,6 +162,7 @@ class Device:
         """Of our kernels and of cuBLAS. It tells whether a call that failed can have changed its operands."""
         self._cublas = cublas
         self._lock = threading.RLock()
+        self._active_thread: int | None = None
         self._pool = self._main_pool = cupy.get_default_memory_pool()
         self._graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
         self._capturing: Graph | None = None
@@ -209,7 +210,19 @@ class Device:
         """Threads take turns, or one's work would land in the other's capture."""
         cupy = self.xp
         with self._lock, self._selected(), self.stream, cupy.cuda.using_allocator(self._allocate):
-            yield
+            outer, self._active_thread = self._active_thread, threading.get_ident()
+            try:
+                yield
+            finally:
+                self._active_thread = outer
+
+    @property
+    def is_active(self) -> bool:
+        return self._active_thread == threading.get_ident()
+
+    @property
+    def capturing(self) -> bool:
+        return self._capturing is not None and self.is_active
 
     @contextmanager
     def _selected(self) -> Iterator[None]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from ..signatures import check_operands
 from . import activations, copies, elementwise, experts, float8, loss, norm, routing, sampling, tuned_gemm, update
 from . import attention as attention_kernels
 from . import dense as dense_kernels
@@ -19,6 +20,7 @@ from .verifier import Verifier, guard_kernels
 OLDEST_FLOAT8 = 89
 
 
+@check_operands
 @guard_kernels
 class CudaBackend(TritonBackend):
     """cuBLAS for dense products, and Triton for all the rest."""

@@ -6,7 +6,7 @@ the same on every backend, so that changes below half a unit in the last place a
 """
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -93,6 +93,26 @@ def adamw(
         mean = _advanced(backend, moments[0][at], betas[0], (1 - betas[0]) * gradient, part, status)
         square = _advanced(backend, moments[1][at], betas[1], (1 - betas[1]) * gradient * gradient, part, status, 16)
         _descend(backend, part, mean / first / (backend.xp.sqrt(square / second) + eps), controls, status, decay)
+
+
+def follow_rule(
+    backend: "Backend",
+    flat: Flat,
+    moments: Sequence[Array],
+    controls: Array,
+    status: Array,
+    rule: Callable[..., Any],
+    decay: float,
+) -> None:
+    """An update by rule(xp, gradient, updates, *moments), which returns the direction and the new moments."""
+    for at in _pieces(len(flat.values)):
+        part, updates = flat.part(at.start, at.stop), backend.xp.maximum(status[Status.UPDATES], 1)
+        found = rule(backend.xp, _clipped(backend, part, status), updates, *(backend.widen(x[at]) for x in moments))
+        direction, *new = found if isinstance(found, tuple | list) else [found]
+        direction = direction.copy()  # it may be one of the moments
+        for i, (moment, value) in enumerate(zip(moments, [x.copy() for x in new], strict=True)):
+            _advanced(backend, moment[at], 0, value, part, status, 16 * (i % 2))
+        _descend(backend, part, direction, controls, status, decay)
 
 
 def muon(

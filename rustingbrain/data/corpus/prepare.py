@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tokenizers
@@ -19,7 +20,7 @@ from ..records import format_of, records, suffix
 from ..text import Paths, StrPath, as_paths
 from ..tokenizer import SPLIT, Tokenizer
 from ..tokenizer.bpe_sample import bpe_sample
-from . import cache, sources, token_files
+from . import cache, given, sources, token_files
 from .documents import check_text_field, documents_in, needs_rendering
 from .holdout import HoldOut, Part
 
@@ -31,14 +32,25 @@ SETTLED_SECONDS = 3
 
 @dataclass(frozen=True)
 class Corpus:
-    tokenizer: Tokenizer
+    tokenizer: Tokenizer | None
+    """None for ids that came without one."""
     training: np.ndarray
     """Memory-mapped and read-only, as `validation` is, in the narrowest unsigned type that holds the vocabulary."""
     validation: np.ndarray
     fingerprint: str
     """Equal exactly when the tokenizer and both streams are."""
-    bytes_per_token: float
+    bytes_per_token: float | None
     """Of the validation text, or of the training text if there is none."""
+
+    @classmethod
+    def of_ids(cls, ids: Any, val: Any, tokenizer: Tokenizer | None, vocab_size: int, val_fraction: float) -> "Corpus":
+        """From an array, or from .npy and .bin files. Without `val`, the end is held out."""
+        training = given.token_stream(ids, vocab_size)
+        if val is None:
+            training, validation = np.split(training, [round(len(training) * (1 - val_fraction))])
+        else:
+            validation = given.token_stream(val, vocab_size)
+        return cls(tokenizer, training, validation, given.fingerprint(training, validation), None)
 
     @classmethod
     def read(

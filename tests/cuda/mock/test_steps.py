@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 
 import rustingbrain as rb
+from examples.extending.own_block import GeluBlock
+from rustingbrain import ops
 from rustingbrain.models import miniature
+from tests.test_own_loss import GatedBlock
 
 from ..choosers import Nth
 from . import library
@@ -75,6 +78,20 @@ def test_an_adapters_token_rows_are_captured_too():
     lm = model()
     lm.add_adapter(rank=8, tokens=[1, 7])
     steady_steps(rb.Trainer(lm), *miniature.batch(lm.config, 4, packed=True))
+
+
+@pytest.mark.parametrize("block", [GeluBlock, GatedBlock])
+def test_own_blocks_and_losses_are_captured_too(block):
+    lm, teacher = rb.TransformerLm(model().config, "cuda", block=block), model()
+
+    def loss(model, inputs, targets, weights):
+        theirs = ops.softmax(teacher.logits(inputs)[:, ::2])
+        distilled = (theirs * ops.log_softmax(model.logits(inputs)[:, ::2])).mean(axis=(1, 2))
+        hidden = ops.concatenate([ops.relu(model.hidden_states(inputs)[:, [0, 3, 3]])] * 2, axis=1)
+        likeness = ops.where(hidden > 0, hidden**2, -1) @ ops.tanh(hidden).swapaxes(1, 2) * np.arange(6)
+        return ops.log_sigmoid(model.logprobs(inputs, targets).sum(axis=1) * weights) - distilled + likeness[:, 0, 1]
+
+    steady_steps(rb.Trainer(lm, loss=loss), *batch(), np.ones(4))
 
 
 @pytest.mark.parametrize(("precision", "library_call"), [("bfloat16", "cuBLASLt"), ("float8", "cuBLASLt FP8")])

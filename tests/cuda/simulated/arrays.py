@@ -7,6 +7,8 @@ import numpy as np
 
 from rustingbrain.backends.operands import BFLOAT16
 
+from .gpu import INDEX
+
 READS_A_SIZE = {"argwhere", "bincount", "flatnonzero", "nonzero", "unique"}
 NOT_FOR_BFLOAT16 = {"sort": NotImplementedError, "argsort": NotImplementedError, "at": TypeError}
 USES_CUPYS_CUBLAS = {"matmul", "dot", "einsum", "tensordot"}
@@ -103,6 +105,7 @@ class DeviceArray(np.lib.mixins.NDArrayOperatorsMixin):
     max, mean, min, sum, any, all = map(_method, ["max", "mean", "min", "sum", "any", "all"])
     __bool__, __float__, __int__, item, tolist = map(_host_read, [bool, float, int, np.ndarray.item, np.ndarray.tolist])
     T = property(lambda self: self.transpose())
+    device = SimpleNamespace(id=INDEX)
     data = property(lambda self: SimpleNamespace(ptr=self.raw.ctypes.data))
 
     def __len__(self):

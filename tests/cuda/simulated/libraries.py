@@ -112,6 +112,7 @@ def _compile(variant, capability):
 
 class Cupy:
     __version__ = "simulated"
+    ndarray = arrays.DeviceArray
 
     def __init__(self, gpu):
         self._gpu, card = gpu, gpu.card
@@ -152,6 +153,9 @@ class Cupy:
         array = self.empty(shape, dtype)
         array.fill(0)
         return array
+
+    def may_share_memory(self, a, b):
+        return np.may_share_memory(a.raw, b.raw)
 
     def __getattr__(self, name):
         """Any other function that both CuPy and NumPy have."""
