@@ -6,7 +6,7 @@ from numbers import Integral, Real
 
 
 def whole_number(name: str, value: object, least: int = 1, most: float = math.inf) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+    if isinstance(value, bool) or not isinstance(value, (int, Integral)) or int(value) < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
     if int(value) > most:
         raise ValueError(f"{name} must be at most {most:,}, not {value!r}.")
@@ -15,7 +15,7 @@ def whole_number(name: str, value: object, least: int = 1, most: float = math.in
 
 def number(name: str, value: object, *, zero: bool = False, below: float = math.inf) -> float:
     """A finite number above zero (or at it, with `zero`) and under `below`."""
-    if not isinstance(value, bool) and isinstance(value, Real):
+    if not isinstance(value, bool) and isinstance(value, (float, Real)):
         result = float(value)
         if 0 < result < below or (zero and result == 0):
             return result

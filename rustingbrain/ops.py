@@ -43,7 +43,7 @@ def dense(x: Any, weight: Any, bias: Any = None, *, backend: Where = None) -> An
         fits = len(weight.shape) == 2 and x.shape[-1:] == weight.shape[1:]
         fits = fits and (not bias or bias[0].shape == weight.shape[:1])
         call.require(fits, "x [..., in], weight [out, in], bias [out]")
-        y = fused.dense(call.rows(x), *map(call.parameter, (weight, *bias)))
+        y = fused.dense(call.rows(x), call.parameter(weight), call.parameter(bias[0]) if bias else None)
         return call.result(y, (*x.shape[:-1], weight.shape[0]))
 
 
@@ -94,8 +94,9 @@ def attention(q: Any, k: Any, v: Any, window: int | None = None, *, backend: Whe
         shape, (seq_len, n_heads, n) = q.shape, q.shape[-3:]
         window = None if window is None or whole_number("window", window) >= seq_len else int(window)
         if n % 2:  # kernels read pairs of columns
+            q, k, v = map(call.tensor, (q, k, v))
             q, k, v = (concatenate([x, np.zeros((*x.shape[:-1], 1))], -1) for x in (q * math.sqrt(1 + 1 / n), k, v))
-        qkv = fused.side_by_side([call.rows(x, 2) for x in (q, k, v)])
+        qkv = fused.side_by_side(call.rows(q, 2), call.rows(k, 2), call.rows(v, 2))
         y = fused.attention(qkv, Heads(n_heads, k.shape[-2], n + n % 2, window), 1 if 0 in shape else seq_len)
         return call.result(y.reshape(-1, n + 1)[:, :n] if n % 2 else y, shape)
 
@@ -135,7 +136,7 @@ def cross_entropy(logits: Any, targets: Any, *, backend: Where = None) -> Any:
         (logits,) = call.operands
         shape = tuple(np.shape(targets) if isinstance(targets, int | list | tuple) else targets.shape)
         call.require(logits.shape and logits.shape[:-1] == shape, f"logits [..., classes] for targets {shape}")
-        rows = call.rows(logits, dtype=logits.as_tensor(call.run).dtype)
+        rows = call.rows(logits, dtype=getattr(logits, "dtype", None))
         targets = call.integers("targets", [0] if 0 in shape else targets, logits.shape[-1])
         return call.result(fused.cross_entropy(rows, targets.ravel()), shape)
 
@@ -146,7 +147,7 @@ def cross_entropy(logits: Any, targets: Any, *, backend: Where = None) -> Any:
 
 def _plain(rule: Callable[..., Sequence[Any]], backend: Where, *operands: Any) -> Any:
     with Call(rule.__name__, backend, *operands) as call:
-        tensors = [x.as_tensor(call.run) for x in call.operands]
+        tensors = map(call.tensor, call.operands)
         return call.result(apply(lambda device, *arrays: rule(device.xp, *arrays), *tensors))
 
 
@@ -233,7 +234,7 @@ def where(condition: Any, x: Any, y: Any, *, backend: Where = None) -> Any:
         def rule(_: Backend, x: Array, y: Array) -> Sequence[Any]:
             return xp.where(mask, x, y), lambda dz: xp.where(mask, dz, 0), lambda dz: xp.where(mask, 0, dz)
 
-        return call.result(apply(rule, *(each.as_tensor(call.run) for each in call.operands)))
+        return call.result(apply(rule, *map(call.tensor, call.operands)))
 
 
 def concatenate(operands: Sequence[Any], axis: int = 0, *, backend: Where = None) -> Any:

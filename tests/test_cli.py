@@ -121,9 +121,7 @@ def test_bench_times_the_step_that_train_would_take(run, toy_suite, precision):
     (row,) = result["rows"]
     assert row["workload"] == "batch_size=3 d_model=64 n_layers=1 preset=tiny seq_len=16"
     assert row["tokens_per_second"] * row["seconds"] == pytest.approx(48) and result["precision"] == precision
-    assert (
-        "muon" in run("bench", *flags, "--optimizer", "muon", "--profile").out.split("a step of")[1].split("\n", 1)[1]
-    )
+    assert "\n  muon " in run("bench", *flags, "--optimizer", "muon", "--profile").out
     assert "multiple of n_heads" in run("bench", "--d-model", 7, code=1).err
 
 

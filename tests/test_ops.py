@@ -177,6 +177,7 @@ def misfits(backend):
 
 
 def test_a_backends_methods_refuse_operands_that_do_not_fit(backend):
+    backend.take_rows(random(2, 8), np.zeros(1, np.int32))  # a call that fits must not vouch for its look-alike
     for call in misfits(backend):
         with pytest.raises(ValueError, match="The kernel"):
             call()

@@ -38,7 +38,9 @@ def backend_for(gpu_array: Any, asked: str | Backend | None = None) -> Backend:
 
 @cache
 def _shared(name: str) -> Backend:
-    return get_backend(name)
+    backend = get_backend(name)
+    backend.expect_single_calls()
+    return backend
 
 
 def choose_backend(name: str | Backend, threads: int | None = None, tiny: bool = False) -> tuple[Backend, str]:

@@ -176,6 +176,9 @@ class Backend(ABC):
         """
         return self.repeatable(step)
 
+    def expect_single_calls(self) -> None:  # noqa: B027
+        """Its kernels will be called outside any step, so it may keep some freed memory for the next call."""
+
     def transient(self, work: Callable[[], object]) -> None:
         """Run a forward pass that is to leave no derived copy of the weights behind."""
         work()
@@ -195,6 +198,13 @@ class Backend(ABC):
     def copy(self, source: Array, target: Array) -> None:
         """Overwrites target, which has source's shape and perhaps another floating-point type."""
         target[...] = source
+
+    def copy_columns(self, source: Array, target: Array, first: int = 0) -> None:
+        """Copies between the narrower of two matrices and the other's columns from `first` on. One row is repeated."""
+        if source.shape[1] <= target.shape[1]:
+            target[:, first : first + source.shape[1]] = source
+        else:
+            target[...] = source[:, first : first + target.shape[1]]
 
     def cast(self, x: Array, dtype: DType) -> Array:
         """x itself, if it has that type."""
@@ -301,6 +311,12 @@ class Backend(ABC):
     def swiglu_apart_backward(self, dy: Array, gate: Array, up: Array) -> tuple[Array, Array]:
         both, n = self.swiglu_backward(dy, self.xp.concatenate([gate, up], axis=1), None)[0], gate.shape[1]
         return both[:, :n].copy(), both[:, n:].copy()
+
+    def rotated(self, x: Array, positions: Array, table: Array, heads: Heads, inverse: bool = False) -> Array:
+        """`rope` of a copy, for heads that are all queries."""
+        y = x.copy()
+        self.rope(y, positions, table, heads, inverse)
+        return y
 
     def append_kv(self, qkv: Array, positions: Array, table: Array, cache: Array, heads: Heads) -> None:
         """`rope` and then `store_kv`, for one row a sequence."""

@@ -13,6 +13,7 @@ arguments such as `heads.width`, and of names that take their value where they f
 """
 
 import inspect
+import operator
 import re
 import threading
 from collections.abc import Callable, Iterator
@@ -49,6 +50,8 @@ _UPDATE = """flat.values: out float[n]; flat.gradients: out float[n]; flat.round
 
 SIGNATURES = {
     "copy": "source: float[...]; target: out float[...]",
+    "copy_columns": "source: float[rows, n]; target: out float[n_rows, width]; 0 <= first",
+    "sum": "x: float[n]",
     "add_to": "total: out float[...]; x: float[...]",
     "take_rows": "x: any[n, ...]; rows: int32<n[taken]",
     "put_rows": "x: any[n, ...]; rows: int32<n_rows[n]",
@@ -71,6 +74,7 @@ SIGNATURES = {
     "rms_norm": _NORM,
     "rms_norm_backward": _NORM_BACKWARD,
     "rope": _ROPE,
+    "rotated": _ROPE.replace("qkv: out", "x:") + "; heads.n_kv_heads <= 0",
     "norm_rope": f"qkv: out compute[rows, op.heads.width]; {_NORM_ROPE}",
     "norm_rope_backward": _NORM_ROPE_BACKWARD,
     "store_kv": f"{_QKV}; {_CACHE}; rows: batch*seq_len",
@@ -108,6 +112,9 @@ SIGNATURES = {
 
 _OPERAND = re.compile(r"([\w.]+): (out )?(\w+)(?:<([\w+]+))?\[(.*)\]")
 _FLOATS = BFLOAT16, FLOAT32, FLOAT64
+_PARAMETERS: dict[str, list[str]] = {}
+_FITTED: dict[object, list[tuple[str, bool, int]]] = {}
+MAX_FITTED = 4096
 
 
 class _Trust(threading.local):
@@ -150,7 +157,7 @@ def check_operands[Table: type](backend_class: Table) -> Table:
 
 
 def _checked(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
-    names = list(inspect.signature(kernel).parameters)[1:]
+    names = _PARAMETERS[name] = list(inspect.signature(kernel).parameters)[1:]
 
     @wraps(kernel)
     def check_and_run(backend: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -172,6 +179,13 @@ def _clauses(kernel: str) -> list[tuple[str, Any]]:
     return [(clause, found and found.groups()) for clause in clauses for found in [_OPERAND.fullmatch(clause)]]
 
 
+@cache
+def _paths(kernel: str) -> list[str]:
+    """Every word of the signature that may be an argument."""
+    words = re.findall(r"\b[a-z][\w.]*", SIGNATURES[kernel])
+    return [word for word in dict.fromkeys(words) if word.partition(".")[0] in _PARAMETERS[kernel]]
+
+
 class _Call:
     """Matches one call's arguments with its kernel's signature."""
 
@@ -180,9 +194,32 @@ class _Call:
         self.reads_indices = not backend.runs_ahead
         self.sizes: dict[str, Any] = {}
         self.compute: Any = None
-        self.seen: dict[str, Any] = {}
 
     def check(self) -> None:
+        """Matching takes longer than a small kernel, so the calls that fitted are remembered."""
+        key = (self.kernel, self.backend.precisions, self.backend.array_type, *map(self._facts, _paths(self.kernel)))
+        if (indices := _FITTED.get(key)) is None:
+            given, indices = list(self.given.values()), self._match()
+            if all(map(operator.is_, given, self.given.values())):  # no Weight had to be made
+                if len(_FITTED) >= MAX_FITTED:
+                    _FITTED.clear()
+                _FITTED[key] = indices
+        for path, ignorable, bound in indices if self.reads_indices else ():
+            if wrong := first_out_of_range(self.backend.to_numpy(self._argument(path)), bound, ignorable):
+                raise self._misfit(f"{path} must be from 0 to {bound - 1}, but {path}{wrong}")
+
+    def _facts(self, path: str) -> object:
+        """All that the match can depend on."""
+        x = self._argument(path)
+        if isinstance(x, Int8Weight):
+            return type(x.codes), x.shape
+        array = x.value if isinstance(x, Weight) else x
+        if not isinstance(array, self.backend.array_type):
+            return x if isinstance(x, (int, np.integer)) else type(x)
+        return type(x), array.shape, array.dtype, array.flags.c_contiguous, getattr(array.flags, "writeable", True)
+
+    def _match(self) -> list[tuple[str, bool, int]]:
+        """Returns each array of indices, whether it may hold IGNORED, and its bound."""
         bounded: list[Any] = []
         for clause, operand in _clauses(self.kernel):
             if operand:
@@ -195,16 +232,13 @@ class _Call:
                 total, factors = clause.split(": ")
                 if not self._solve(factors, self._value(total)):
                     raise self._misfit(f"{total} ({self._value(total)}) must be {factors}")
-        for path, indices, kind, bound in bounded if self.reads_indices else ():
-            if wrong := first_out_of_range(self.backend.to_numpy(indices), self._value(bound), kind == "target"):
-                raise self._misfit(f"{path} must be from 0 to {self._value(bound) - 1}, but {path}{wrong}")
+        return [(path, kind == "target", self._value(bound)) for path, kind, bound in bounded]
 
     def _check_operand(self, path: str, out: str, kind: str, bound: str, sizes: str) -> Iterator[Any]:
         if (x := self._argument(path)) is None:
             return
         if kind == "weight" and isinstance(x, self.backend.array_type) and x.dtype in _FLOATS and path in self.given:
             x = self.given[path] = self.backend.as_weight(x, x.dtype if self.compute is None else self.compute)
-        self.seen[path] = x
         array = x.codes if isinstance(x, Int8Weight) else x.value if kind == "weight" and isinstance(x, Weight) else x
         if not isinstance(array, self.backend.array_type):
             raise self._misfit(f"{path} must be one of this backend's arrays, not a {type(x).__name__}")
@@ -215,7 +249,7 @@ class _Call:
         if not isinstance(x, Int8Weight) and (allowed := self._types(kind, array.dtype)) and array.dtype not in allowed:
             raise self._misfit(f"{path} must be {' or '.join(dtype.name for dtype in allowed)}, not {array.dtype}")
         if bound:
-            yield path, x, kind, bound
+            yield path, kind, bound
 
     def _types(self, kind: str, dtype: Any) -> list[Any]:
         floats = [each for each in _FLOATS if each.name in self.backend.precisions or each == BFLOAT16]
@@ -259,6 +293,8 @@ class _Call:
         return self.sizes[size] if size in self.sizes else self._argument(size)
 
     def _argument(self, path: str) -> Any:
+        if "." not in path:
+            return self.given.get(path)
         first, *steps = path.split(".")
         value = self.given.get(first)
         for step in steps:
@@ -267,15 +303,18 @@ class _Call:
         return value
 
     def _misfit(self, problem: str) -> ValueError:
-        shapes = ", ".join(f"{path} {x.shape}" for path, x in self.seen.items() if hasattr(x, "shape"))
+        operands = {path: self._argument(path) for path in _paths(self.kernel)}
+        shapes = ", ".join(f"{path} {x.shape}" for path, x in operands.items() if hasattr(x, "shape"))
         return ValueError(
-            f"The kernel {self.kernel} of the backend {self.backend.name} was given {shapes or 'no array'}: {problem}. "
+            f"The kernel {self.kernel} of the backend {self.backend.name} was given {shapes or 'operands'}: {problem}. "
             "The functions of rustingbrain.ops take any axes, strides and types."
         )
 
 
 def first_out_of_range(indices: np.ndarray, size: int, ignorable: bool) -> str:
     """Such as "[0, 3] is 70", or "" if all are from 0 to below `size`, or IGNORED where that is allowed."""
+    if indices.size <= 16 and all(0 <= i < size for i in indices.ravel().tolist()):  # sooner than one NumPy call
+        return ""
     wrong = (indices < 0) | (indices >= size)
     if ignorable:
         wrong &= indices != IGNORED

@@ -1,9 +1,9 @@
 """Kernels as differentiable operations: each runs a forward kernel and records the backward one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import Any
 
 from ..backends.operands import Array, DType, Heads, NormRope, RouterLoss, Routing, accumulation_dtype
@@ -129,14 +129,21 @@ def swiglu_apart(gate: Tensor, up: Tensor) -> Tensor:
     return gate.run.record(lambda dy: backend.swiglu_apart_backward(dy, *arrays), [gate, up], y, learns=False)[0]
 
 
-def side_by_side(parts: Sequence[Tensor]) -> Tensor:
+def side_by_side(*parts: Tensor) -> Tensor:
     """Joins the columns of matrices of one type."""
-    run = parts[0].run
-    cuts = list(pairwise(accumulate((x.shape[1] for x in parts), initial=0)))
-    y = run.backend.empty((parts[0].shape[0], cuts[-1][1]), parts[0].dtype)
-    for x, (start, stop) in zip(parts, cuts, strict=True):
-        y[:, start:stop] = x.data
-    return run.record(lambda dy: [dy[:, start:stop].copy() for start, stop in cuts], parts, y, learns=False)[0]
+    run, shapes = parts[0].run, [x.data.shape for x in parts]
+    *firsts, width = accumulate([shape[1] for shape in shapes], initial=0)
+    y = run.backend.empty((shapes[0][0], width), parts[0].data.dtype)
+    for x, first in zip(parts, firsts, strict=True):
+        run.backend.copy_columns(x.data, y, first)
+
+    def backward(dy: Array) -> list[Array]:
+        gradients = [run.backend.empty(shape, dy.dtype) for shape in shapes]
+        for gradient, first in zip(gradients, firsts, strict=True):
+            run.backend.copy_columns(dy, gradient, first)
+        return gradients
+
+    return run.record(backward, parts, y, learns=False)[0]
 
 
 def dropout(x: Tensor, rate: float) -> Tensor:
@@ -166,16 +173,8 @@ def rope(qkv: Tensor, heads: Heads, positions: Array, table: Array) -> Tensor:
 
 
 def rotated(x: Tensor, heads: Heads, positions: Array, table: Array) -> Tensor:
-    """`rope` on copies."""
-    backend = x.run.backend
-
-    def turned(array: Array, inverse: bool) -> Array:
-        y = backend.empty(array.shape, array.dtype)
-        backend.copy(array, y)
-        backend.rope(y, positions, table, heads, inverse)
-        return y
-
-    return x.run.record(lambda dy: [turned(dy, True)], [x], turned(x.data, False), learns=False)[0]
+    turned = partial(x.run.backend.rotated, positions=positions, table=table, heads=heads)
+    return x.run.record(lambda dy: [turned(dy, inverse=True)], [x], turned(x.data), learns=False)[0]
 
 
 def norm_rope(
@@ -279,7 +278,7 @@ def cross_entropy(logits: Tensor, targets: Array) -> Tensor:
     losses, learns = backend.empty(targets.shape, accumulation_dtype(data.dtype)), run.training and not logits.constant
     if learns:
         data = backend.empty(data.shape, data.dtype)
-        backend.copy(logits.data, data)
+        backend.copy_columns(logits.data, data)
     backend.cross_entropy(data, targets, losses, learns)
 
     def backward(dlosses: Array) -> list[Array]:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from ..backends import Backend
 from ..backends.operands import Array, DType, Float8, Routing
 from ..backends.overrides import overwrites
+from ..backends.signatures import trusted
 from .tensor import Node, Tensor, contiguous, current_pass, fuses
 
 if TYPE_CHECKING:
@@ -95,10 +96,14 @@ class Pass:
 
         They are constants if the operation `learns` nothing and neither does anything before it.
         """
-        if not learns and self.gradients is not None and all(x.constant for x in inputs if x):
-            return [Tensor(output, self, constant=True) for output in outputs]
-        tensors = [Tensor(output, self) for output in outputs]
-        self.remember(backward, inputs, tensors)
+        tensors = [Tensor(output, self, Node()) for output in outputs]
+        if self.gradients is None:
+            return tensors
+        if learns or [x for x in inputs if x and not x.constant]:
+            self.remember(backward, inputs, tensors)
+        else:
+            for tensor in tensors:
+                tensor.constant = True
         return tensors
 
     def remember(self, backward: Backward, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor]) -> None:
@@ -130,8 +135,9 @@ class Pass:
 
     def backward(self) -> None:
         """Play the tape, once the loss has given its input a gradient."""
-        while self._records:
-            self._play(*self._records.pop())
+        with trusted:  # a backward's operands follow from its forward's
+            while self._records:
+                self._play(*self._records.pop())
 
     def _play(self, backward: Backward, inputs: list[Node | None], outputs: list[Node]) -> None:
         arrived = [node.gradient for node in outputs]

@@ -15,6 +15,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from ..backends import Backend
 from ..backends.operands import BFLOAT16, Array, DType, Scale, Weight, accumulation_dtype
+from ..backends.signatures import trusted
 
 if TYPE_CHECKING:
     from .tape import Pass
@@ -40,6 +41,10 @@ class Operand:
 
     def as_tensor(self, run: "Pass") -> "Tensor":
         raise NotImplementedError
+
+    @property
+    def tensor(self) -> "Tensor":
+        return self if isinstance(self, Tensor) else self.as_tensor(pass_of())
 
     def __array__(self, *_: Any, **__: Any) -> Array:
         raise TypeError(f"NumPy cannot take a {type(self).__name__}, and would lose its gradient. Use rb.ops.")
@@ -80,7 +85,7 @@ class Operand:
 
     def __getitem__(self, index: Any) -> "Tensor":
         """NumPy's indexing. On a GPU a boolean mask has no fixed shape, so inside a step use `ops.where` instead."""
-        x = self.as_tensor(pass_of(self))
+        x = self.tensor
         backend, shape = x.run.backend, x.shape
         parts = [_index_part(backend, part) for part in (index if isinstance(index, tuple) else (index,))]
         index = tuple(parts)
@@ -96,18 +101,18 @@ class Operand:
         return x.moved(x.data[index], backward)
 
     def reshape(self, *shape: Any) -> "Tensor":
-        x = self.as_tensor(pass_of(self))
+        x = self.tensor
         before = x.shape
-        return x.moved(x.data.reshape(*shape), lambda dy: dy.reshape(before))
+        return x.run.record(lambda dy: [dy.reshape(before)], [x], x.data.reshape(*shape), learns=False)[0]
 
     def swapaxes(self, first: int, second: int) -> "Tensor":
-        x = self.as_tensor(pass_of(self))
+        x = self.tensor
         return x.moved(x.data.swapaxes(first, second), lambda dy: dy.swapaxes(first, second))
 
     @property
     def T(self) -> "Tensor":
         """With all axes reversed."""
-        x = self.as_tensor(pass_of(self))
+        x = self.tensor
         return x.moved(x.data.T, lambda dy: dy.T)
 
 
@@ -174,9 +179,26 @@ class Tensor(Operand):
         return Operand.__add__(self, other)
 
     def sum(self, axis: Axes = None, keepdims: bool = False) -> "Tensor":
+        if axis is None and not keepdims and self.data.size:
+            return self._total()
         axes = self._axes(axis)
         kept_shape = tuple(1 if i in axes else size for i, size in enumerate(self.shape))
         return apply(lambda _, x: (x.sum(axis=axes, keepdims=keepdims), lambda dy: dy.reshape(kept_shape)), self)
+
+    def _total(self) -> "Tensor":
+        """Most functions end in one, so it has kernels."""
+        backend, shape, dtype = self.run.backend, self.shape, self.dtype
+
+        def backward(dy: Array) -> list[Array]:
+            dx = backend.empty(shape or (1,), dtype)
+            row = backend.empty((1, dx.shape[-1]), dy.dtype)
+            row[...] = dy
+            backend.copy_columns(row, dx.reshape(-1, row.size))
+            return [dx.reshape(shape)]
+
+        with trusted:
+            total = backend.sum(backend.widen(self.data).ravel())
+        return self.run.record(backward, [self], contiguous(total, total.dtype), learns=False)[0]
 
     def mean(self, axis: Axes = None, keepdims: bool = False) -> "Tensor":
         return self.sum(axis, keepdims) / math.prod(self.shape[i] for i in self._axes(axis))
@@ -223,7 +245,7 @@ def pass_of(*operands: Any) -> "Pass":
 
 def on_device(backend: Backend, x: Any) -> Array:
     """An array, list or number as an array of the backend, in whichever type it has."""
-    array = x if type(x) is backend.array_type else np.asarray(x)
+    array: Array = x if type(x) is backend.array_type else np.asarray(x)
     if array.dtype.kind not in "biuf" and array.dtype != BFLOAT16:
         raise ValueError(f"An operand must hold real numbers, not {array.dtype}.")
     return array if type(array) is backend.array_type else backend.constant(array, array.dtype)

@@ -24,5 +24,5 @@ def test_the_suite_runs_on_a_card(simulate, monkeypatch):
     for result in results:
         train, *_ = rows = result["rows"]
         assert [row["task"] for row in rows if row["tokens_per_second"] > 0] == ["train", "generate", "fit"]
-        assert {entry["kernel"] for entry in train["kernels"]} == kernels.COSTS.keys()
+        assert {entry["kernel"] for entry in train["kernels"]} == kernels.COSTS.keys() - {"muon", "sgd"}
         assert 0 < train["peak_bytes"] <= backend.peak_memory()

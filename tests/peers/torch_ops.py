@@ -5,7 +5,11 @@ from torch.nn import functional as F
 
 exp, log, sqrt, tanh, sigmoid, where = torch.exp, torch.log, torch.sqrt, torch.tanh, torch.sigmoid, torch.where
 log_sigmoid, relu, gelu, softmax, log_softmax = F.logsigmoid, F.relu, F.gelu, F.softmax, F.log_softmax
-dense, concatenate, constant = F.linear, torch.cat, torch.tensor
+dense, concatenate = F.linear, torch.cat
+
+
+def constant(x):
+    return torch.tensor(x.copy())
 
 
 def rms_norm(x, gain, eps=1e-5):

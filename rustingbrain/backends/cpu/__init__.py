@@ -40,6 +40,8 @@ class CpuBackend(PoolBackend):
     lora = lora_kernels.lora
     lora_backward = lora_kernels.lora_backward
 
+    copy_columns = elementwise.copy_columns
+    sum = elementwise.sum
     add = elementwise.add
     swiglu = elementwise.swiglu
     swiglu_backward = elementwise.swiglu_backward
@@ -51,6 +53,7 @@ class CpuBackend(PoolBackend):
     rms_norm_backward = norm.rms_norm_backward
 
     rope = rope_kernels.rope
+    rotated = rope_kernels.rotated
     norm_rope = rope_kernels.norm_rope
     norm_rope_backward = rope_kernels.norm_rope_backward
     store_kv = rope_kernels.store_kv

@@ -8,6 +8,7 @@ import math
 from typing import Any
 
 from ..operands import FLOAT32, Array, Heads
+from . import memory
 from .jit import helper
 from .launch import PoolBackend, kernel, task_rows
 from .packing import NO_ROWS, count_panels, n_words, pack_columns, pack_rows, panels_shape, per_word
@@ -227,13 +228,14 @@ def attention(
     batch, n, dtype, shape = len(qkv) // seq_len, heads.head_dim, qkv.dtype, _shape(heads, seq_len)
     values = _packed_heads(backend, qkv, heads.q_width + heads.kv_width, shape)
     y, lse = backend.empty((len(qkv), heads.q_width), dtype), backend.empty((batch, heads.n_heads, seq_len), FLOAT32)
-    scratch = (
-        backend.scratch(*panels_shape(1, n, dtype), dtype=dtype),  # q_panel
-        backend.scratch(min(seq_len, shape[4] + PANEL), PANEL),  # scores
-        backend.scratch(KEYS, PANEL, dtype=dtype),  # weights
-        backend.scratch(*panels_shape(1, KEYS, dtype), dtype=dtype),  # weight_panel
-        backend.scratch(PANEL, n),  # mixed
-        backend.scratch(2, PANEL),  # peaks and sums
+    scratch = memory.scratches(
+        backend.threads,
+        (panels_shape(1, n, dtype), dtype),  # q_panel
+        ((min(seq_len, shape[4] + PANEL), PANEL), FLOAT32),  # scores
+        ((KEYS, PANEL), dtype),  # weights
+        (panels_shape(1, KEYS, dtype), dtype),  # weight_panel
+        ((PANEL, n), FLOAT32),  # mixed
+        ((2, PANEL), FLOAT32),  # peaks and sums
     )
     n_tasks, reach = count_panels(seq_len) * batch * heads.n_heads, NO_ROWS if reach is None else reach
     _forward(backend.threads, n_tasks, qkv, values, reach, shape, y, lse, scratch)
@@ -254,14 +256,15 @@ def attention_backward(
     keys = _packed_heads(backend, qkv, heads.q_width, shape)
     n_parts = min(-(-4 * backend.threads // len(keys)), count_panels(seq_len) * heads.group)
     dqkv, dkv = backend.empty(qkv.shape, dtype), backend.empty((len(keys) * n_parts, 2, seq_len, n), FLOAT32)
-    scratch = (
-        backend.scratch(*panels_shape(2, n, dtype), dtype=dtype),  # across: q.T and dy.T
-        backend.scratch(2, *panels_shape(count_panels(n), PANEL, dtype), dtype=dtype),  # along: q and dy
-        backend.scratch(2, KEYS, PANEL),  # sums: scores, and the weights' gradient
-        backend.scratch(2, KEYS, PANEL, dtype=dtype),  # rounded: the scores' gradient, and weights
-        backend.scratch(*panels_shape(1, KEYS, dtype), dtype=dtype),  # dscore_panel
-        backend.scratch(PANEL, n),  # dq
-        backend.scratch(PANEL),  # means
+    scratch = memory.scratches(
+        backend.threads,
+        (panels_shape(2, n, dtype), dtype),  # across: q.T and dy.T
+        ((2, *panels_shape(count_panels(n), PANEL, dtype)), dtype),  # along: q and dy
+        ((2, KEYS, PANEL), FLOAT32),  # sums: scores, and the weights' gradient
+        ((2, KEYS, PANEL), dtype),  # rounded: the scores' gradient, and weights
+        (panels_shape(1, KEYS, dtype), dtype),  # dscore_panel
+        ((PANEL, n), FLOAT32),  # dq
+        ((PANEL,), FLOAT32),  # means
     )
     saved = dy, qkv, y, lse, keys, NO_ROWS if reach is None else reach
     _backward(backend.threads, len(dkv), saved, shape, n_parts, dqkv, dkv, scratch)

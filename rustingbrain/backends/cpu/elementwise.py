@@ -7,11 +7,29 @@ from ..operands import FLOAT32, Array
 from ..overrides import runs
 from ..portable.elementwise import DROPOUT_BITS, dropout_threshold, mix
 from .jit import helper
-from .launch import NOTHING, PoolBackend, kernel, or_nothing, task_rows
+from .launch import NOTHING, TASK_ELEMENTS, PoolBackend, kernel, or_nothing, task_rows
 from .simd import at, exp, load, splat, store, sum_lanes
 from .target import LANES
 
 _mix = helper(mix)
+
+
+@kernel
+def _copy(task: int, thread: int, size: int, target: Array, source: Array, to: int, of: int, n: int) -> None:
+    for i in task_rows(task, size, len(target)):
+        for j in range(0, n, LANES):
+            store(at(target, i, to), j, n, load(at(source, min(i, len(source) - 1), of), j, n))
+
+
+@kernel
+def _sum(task: int, thread: int, x: Array, sums: Array) -> None:
+    first = task * TASK_ELEMENTS
+    n, even, odd = min(TASK_ELEMENTS, len(x) - first), splat(0), splat(0)
+    for j in range(0, n, 2 * LANES):
+        even += load(at(x, first), j, n)
+        if j + LANES < n:
+            odd += load(at(x, first), j + LANES, n)
+    sums[task] = sum_lanes(even + odd)
 
 
 @kernel
@@ -66,6 +84,22 @@ def _dropout(
             mask[j] = scale if _mix(row_key ^ np.uint32(j)) >> np.uint32(32 - DROPOUT_BITS) >= threshold else 0
         for j in range(0, n, LANES):
             store(at(y, i), j, n, load(at(x, i), j, n) * load(mask, j, n))
+
+
+def copy_columns(backend: PoolBackend, source: Array, target: Array, first: int = 0) -> None:
+    (rows, n), width = source.shape, target.shape[1]
+    if target.size < 4 * TASK_ELEMENTS or rows not in (1, len(target)) or first > abs(width - n):
+        Backend.copy_columns(backend, source, target, first)  # which also refuses what does not fit
+    else:
+        backend.launch_rows(_copy, target, source, *((first, 0, n) if n <= width else (0, first, width)))
+
+
+def sum(backend: PoolBackend, x: Array) -> Array:
+    if len(x) < 2 * TASK_ELEMENTS:
+        return x.sum()
+    sums = backend.empty((-(-len(x) // TASK_ELEMENTS),), FLOAT32)
+    _sum(backend.threads, len(sums), x, sums)
+    return sums.sum()
 
 
 def add(backend: PoolBackend, a: Array, b: Array) -> Array:

@@ -139,8 +139,13 @@ def row_tasks(x: Array) -> tuple[int, int]:
 class PoolBackend(HostBackend):
     """The threads and the memory that kernels run on."""
 
+    _spares: memory.Spares | None = None
+
     def __init__(self, threads: int | None = None) -> None:
         self.threads = usable_threads(threads)
+
+    def expect_single_calls(self) -> None:
+        self._spares = memory.Spares()
 
     def launch_rows(self, kernel: Callable[..., None], x: Array, *arguments: Any) -> None:
         """Launch kernel(task, thread, rows in a task, x, *arguments)."""
@@ -148,7 +153,7 @@ class PoolBackend(HostBackend):
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
         if not state.recording:
-            return memory.empty(shape, dtype)
+            return memory.empty(shape, dtype, self._spares)
         # In a recorded step, even the smallest temporaries are reused from layer to layer.
         size = max(math.prod(shape) * np.dtype(dtype).itemsize, memory.SMALL)
         return np.ndarray(shape, dtype, memory.empty((size,), np.uint8))

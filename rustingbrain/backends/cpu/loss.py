@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-from ..operands import Array
+from ..operands import FLOAT32, Array
+from . import memory
 from .jit import helper
 from .launch import PoolBackend, kernel, task_rows
 from .simd import at, exp, keep_lanes, load, max_lane, maximum, splat, store, sum_lanes
@@ -43,4 +44,5 @@ def _cross_entropy(
 
 
 def cross_entropy(backend: PoolBackend, logits: Array, targets: Array, losses: Array, gradient: bool) -> None:
-    backend.launch_rows(_cross_entropy, logits, targets, losses, gradient, backend.scratch(logits.shape[1]))
+    scratch = memory.scratches(backend.threads, (logits.shape[1:], FLOAT32))
+    backend.launch_rows(_cross_entropy, logits, targets, losses, gradient, *scratch)

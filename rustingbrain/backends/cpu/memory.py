@@ -5,8 +5,10 @@ A large array fresh from the system costs a page fault for each 4 KiB, which tak
 
 import math
 import threading
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,9 @@ SHARED = 16 << 20
 """From this size on, an idle block of up to twice the size serves too: logits and packed heads take turns in it."""
 SLAB = 32 << 20
 """Blocks are cut from slabs, because NumPy asks for huge pages only for large arrays. The unused rest is free."""
+SPARE_FROM, MAX_SPARE_BYTES = 128 << 10, 256 << 20
+"""Calls of `ops` reuse blocks from the first size on, and keep idle ones up to the second in all."""
+MAX_KEPT_SCRATCH = 1 << 20
 
 
 def aligned_bytes(size: int, allocate: Callable[..., np.ndarray] = np.empty) -> np.ndarray:
@@ -37,7 +42,7 @@ class _Lease:
 
     __slots__ = ("__array_interface__", "_block", "_free")
 
-    def __init__(self, block: tuple[np.ndarray, dict[str, Any]], free: list[Any]) -> None:
+    def __init__(self, block: tuple[np.ndarray, dict[str, Any]], free: Any) -> None:
         self.__array_interface__, self._block, self._free = block[1], block, free
 
     def __del__(self) -> None:
@@ -64,6 +69,29 @@ class Recycler:
         return np.asarray(_Lease((block, block.__array_interface__), free))
 
 
+class Spares:
+    """The blocks that were freed last, for calls whose sizes come and go."""
+
+    def __init__(self) -> None:
+        self._idle: deque[Any] = deque()
+
+    def append(self, block: Any) -> None:
+        """A lease may end at any moment and in any thread, so each step here is atomic."""
+        self._idle.append(block)
+        with suppress(IndexError):
+            while sum(len(memory) for memory, _ in list(self._idle)) > MAX_SPARE_BYTES or len(self._idle) > 32:
+                self._idle.popleft()
+
+    def take(self, size: int) -> np.ndarray:
+        with suppress(IndexError):
+            for _ in range(len(self._idle)):
+                if len((block := self._idle.pop())[0]) == size:
+                    return np.asarray(_Lease(block, self))
+                self._idle.appendleft(block)
+        memory = aligned_bytes(size)
+        return np.asarray(_Lease((memory, memory.__array_interface__), self))
+
+
 class _Current(threading.local):
     recycler: Recycler | None = None
 
@@ -75,11 +103,11 @@ def in_step() -> bool:
     return _current.recycler is not None
 
 
-def empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+def empty(shape: tuple[int, ...], dtype: Any, spares: Spares | None = None) -> np.ndarray:
     size = math.prod(shape) * np.dtype(dtype).itemsize
     if size < SMALL:
         return np.empty(shape, dtype)
-    recycler = _current.recycler
+    recycler = _current.recycler or (spares if size >= SPARE_FROM else None)
     return np.ndarray(shape, dtype, recycler.take(size) if recycler else aligned_bytes(size))
 
 
@@ -88,6 +116,22 @@ def scratch(threads: int, shape: tuple[int, ...], dtype: Any = np.float32) -> np
     row_bytes = math.prod(shape[1:]) * np.dtype(dtype).itemsize
     rows = shape[0] + -(-GAP // row_bytes)
     return empty((threads, rows + -rows % (LINE // math.gcd(LINE, row_bytes)), *shape[1:]), dtype)  # whole lines
+
+
+def scratches(threads: int, *wanted: tuple[tuple[int, ...], Any]) -> tuple[np.ndarray, ...]:
+    """All the scratch of one launch, by shape and type. Launches take turns, so they can share a small set."""
+    return _kept_scratches(threads, wanted) or tuple(scratch(threads, *each) for each in wanted)
+
+
+@lru_cache(maxsize=16)
+def _kept_scratches(threads: int, wanted: Any) -> tuple[np.ndarray, ...]:
+    if 4 * threads * sum(math.prod(shape) for shape, _ in wanted) > MAX_KEPT_SCRATCH:
+        return ()
+    outer, _current.recycler = _current.recycler, None  # a step's slab must not outlive the step
+    try:
+        return tuple(scratch(threads, *each) for each in wanted)
+    finally:
+        _current.recycler = outer
 
 
 def zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:

@@ -16,17 +16,18 @@ MIN_ROWS_PER_SUM = 32
 
 @kernel
 def _rope(
-    task: int, thread: int, size: int, qkv: Array, positions: Array, table: Array, n_rotated: int, sign: float
-) -> None:
+    task: int, thread: int, size: int, qkv: Array, y: Array, positions: Array, table: Array, n_rotated: int,
+    sign: float,
+) -> None:  # fmt: skip
     n = table.shape[1] // 2
     for i in task_rows(task, size, len(qkv)):
-        for j in range(0, n, LANES):
-            cos, sin = load(at(table, positions[i]), j, n), load(at(table, positions[i], n), j, n) * sign
-            for head in range(n_rotated):
-                first, second = at(qkv, i, 2 * head * n), at(qkv, i, (2 * head + 1) * n)
-                a, b = load(first, j, n), load(second, j, n)
-                store(first, j, n, a * cos - b * sin)
-                store(second, j, n, b * cos + a * sin)
+        angles = at(table, positions[i])
+        for head in range(0, 2 * n_rotated * n, 2 * n):
+            for j in range(0, n, LANES):
+                cos, sin = load(angles, j, n), load(angles, n + j, 2 * n) * sign
+                a, b = load(at(qkv, i, head), j, n), load(at(qkv, i, head + n), j, n)
+                store(at(y, i, head), j, n, a * cos - b * sin)
+                store(at(y, i, head + n), j, n, b * cos + a * sin)
 
 
 @kernel
@@ -93,7 +94,17 @@ def _norm_bias_backward(
 
 
 def rope(backend: PoolBackend, qkv: Array, positions: Array, table: Array, heads: Heads, inverse: bool = False) -> None:
-    backend.launch_rows(_rope, qkv, positions, table, heads.n_heads + heads.n_kv_heads, -1.0 if inverse else 1.0)
+    backend.launch_rows(_rope, qkv, qkv, positions, table, heads.n_heads + heads.n_kv_heads, -1.0 if inverse else 1.0)
+
+
+def rotated(
+    backend: PoolBackend, x: Array, positions: Array, table: Array, heads: Heads, inverse: bool = False
+) -> Array:
+    if not runs(backend, rope):
+        return Backend.rotated(backend, x, positions, table, heads, inverse)
+    y = backend.empty(x.shape, x.dtype)
+    backend.launch_rows(_rope, x, y, positions, table, heads.n_heads, -1.0 if inverse else 1.0)
+    return y
 
 
 def _gains_and_eps(op: NormRope) -> tuple[tuple[Array, Array], float]:

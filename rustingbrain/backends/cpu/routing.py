@@ -3,6 +3,7 @@
 import numpy as np
 
 from ..operands import FLOAT32, Array, DType, RouterLoss, Routing
+from . import memory
 from .launch import PoolBackend, kernel, task_rows
 from .loss import exponentials
 from .simd import at, load, store
@@ -90,10 +91,10 @@ def _backward(
 
 def route(backend: PoolBackend, logits: Array, k: int, renormalise: bool) -> Routing:
     n_tokens, n_experts = logits.shape
-    experts, slots = (backend.empty((n_tokens, k), np.int32) for _ in range(2))
+    experts, slots = backend.empty((n_tokens, k), np.int32), backend.empty((n_tokens, k), np.int32)
     token_gates, gates = backend.empty((n_tokens, k), FLOAT32), backend.empty((n_tokens * k,), FLOAT32)
     tokens, offsets = backend.empty((n_tokens * k,), np.int32), backend.empty((n_experts + 1,), np.int32)
-    scratch = backend.scratch(n_experts)
+    (scratch,) = memory.scratches(backend.threads, ((n_experts,), FLOAT32))
     _choose(backend.threads, -(-n_tokens // TASK_TOKENS), logits, renormalise, experts, token_gates, scratch)
     _sort(1, 1, experts, token_gates, slots, tokens, offsets, gates)
     return Routing(logits, experts, slots, tokens, offsets, gates, renormalise)
@@ -112,6 +113,6 @@ def route_backward(
         (routing.logits, routing.experts, routing.slots, routing.gates, routing.renormalise),
         (loss.targets, loss.seq_len, float(loss.balance), float(loss.z)),
         dlogits,
-        backend.scratch(3, n_experts),
+        *memory.scratches(backend.threads, ((3, n_experts), FLOAT32)),
     )
     return dlogits
