@@ -1,4 +1,4 @@
-"""A DPO step of `small` in float32, with the loss of examples/extending/dpo.py, beside compiled PyTorch."""
+"""examples/extending/dpo.py: its step on `small` in float32 beside PyTorch's, and what it teaches SmolLM2."""
 
 import time
 from contextlib import ExitStack
@@ -7,8 +7,10 @@ from statistics import median
 import numpy as np
 
 import rustingbrain as rb
+from examples.extending import dpo
 from examples.extending.dpo import BETA, dpo_loss
 
+from .conversations import DESKS, conversations
 from .worker import LEARNING_RATE, OURS, Worker, peak_resident_mib
 from .workloads import SHAPES
 
@@ -100,3 +102,20 @@ def test_dpo_step(benchmark, record):
     ms = {mode: 1000 * median(each) for mode, each in times.items()}
     ratio = min(ms["eager"], ms["compiled"]) / ms[OURS]
     record("DPO step, ms", **ms, ratio=ratio, **peaks, **{"gradients' error": f"{error:.1e}"})
+
+
+def test_dpo_on_smollm2(benchmark, record):
+    """The rejected answer passes a complaint to the wrong desk."""
+    rng, pairs = np.random.default_rng(0), []
+    for example in conversations(260):
+        asked, chosen = (message["content"] for message in example["messages"][:2])
+        desks = [f"{clerk} in {team}" for team, clerk in DESKS.items()]
+        right = next(desk for desk in desks if desk in chosen)
+        wrong = rng.choice([desk for desk in desks if desk != right])
+        pairs.append(dict(prompt=asked, chosen=chosen, rejected=chosen.replace(right, wrong)))
+    lm = rb.load("HuggingFaceTB/SmolLM2-135M-Instruct", "cpu")
+    before = dpo.accuracy(lm, pairs[200:])
+    history = benchmark.pedantic(lambda: dpo.train(lm, pairs[:200], steps=25, progress=False))
+    after = dpo.accuracy(lm, pairs[200:])
+    record("DPO, held-out accuracy", before=before, after=after, loss=history.loss, seconds=history.seconds)
+    assert after > before
