@@ -1,6 +1,7 @@
 """Checks of the values that users pass, with messages that name the parameter and what it allows."""
 
 import math
+import re
 from collections.abc import Collection, Iterable
 from numbers import Integral, Real
 
@@ -21,6 +22,15 @@ def number(name: str, value: object, *, zero: bool = False, below: float = math.
             return result
     upper = "" if below == math.inf else f" and below {below:g}"
     raise ValueError(f"{name} must be a number {'of at least' if zero else 'above'} 0{upper}, not {value!r}.")
+
+
+def byte_count(name: str, value: object) -> int:
+    """From bytes, or text such as "24G", "80 GB" or "512MiB". The units are powers of 1,024, as a card's are."""
+    found = re.fullmatch(r"(\d{1,6}(?:\.\d*)?) *([MGT])(?:I?B)?", str(value).strip().upper())
+    n_bytes = float(found[1]) * 1024 ** (2 + "MGT".index(found[2])) if found else value
+    if not isinstance(n_bytes, Real) or not 1 << 20 <= float(n_bytes) < math.inf:
+        raise ValueError(f"{name} must be a size with its unit, such as 24G, not {value!r}.")
+    return int(float(n_bytes))
 
 
 def one_of(name: str, value: object, choices: Collection[str]) -> str:

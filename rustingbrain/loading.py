@@ -26,7 +26,7 @@ def load(
 
     An adapter's folder gives its base model with the adapter on it, and an unfinished run its latest checkpoint.
     `base` says where an adapter's base model is, if it has moved.
-    `quantize="int8"` holds a language model's matrices in 8 bits, for inference only. `revision` is a branch, tag or
+    `quantize="int8"` holds a language model's matrices in 8 bits, and frozen. `revision` is a branch, tag or
     commit on the Hub. A language model that was built with its own `block` needs that again, since no code is stored.
     """
     source = find_model(path, revision)

@@ -13,6 +13,8 @@ import pytest
 import rustingbrain as rb
 from rustingbrain.backends import collectives
 from rustingbrain.training import distributed as worlds
+from rustingbrain.training import stages
+from tests.test_own_loss import GatedBlock
 from tests.toys import DENSE, MOE, batch, blobs, with_lively_weights
 
 
@@ -97,6 +99,37 @@ def on_the_cpu(world):
     np.testing.assert_equal(net.state_dict(), rb.Network([2, 2], seed=0).state_dict())
 
 
+def sharded(world):
+    collectives.MESSAGE, stages.STACK_ELEMENTS = 5000, 3000
+
+    def lm(config, precision="float32", **options):
+        return lambda: with_lively_weights(rb.TransformerLm(config, "cpu", precision, threads=1, **options))
+
+    def twice(model, inputs, targets):
+        return -model.logprobs(inputs, targets).sum(axis=1) + model.logits(inputs[:, :3]).mean(axis=(1, 2))
+
+    batches = [uneven(0), uneven(1), uneven(2, size=1), uneven(3)]
+    adamw, options = rb.AdamW(3e-3, eps=1e-6), dict(shard=True, micro_batch_size=1)
+    for config in (DENSE, replace(MOE, dropout=0.1, n_layers=3, tie_embeddings=False, qk_norm=True)):
+        for optimizer, recompute in ((adamw, 0), (rb.Muon(3e-3), 2)):
+            together, alone = compare(world, lm(config), optimizer, batches, recompute=recompute, **options)
+            assert_close(together.gradients(*batches[0]), alone.gradients(*batches[0]), 1e-4)
+    held = sum(values.size for values in together._paged.values.values())
+    assert held < 1.3 * alone.model.n_parameters / world.size
+    compare(world, lm(DENSE, block=GatedBlock), rb.SGD(0.01), batches, loss=twice, **options)
+    compare(world, lm(MOE, "bfloat16"), rb.SGD(0.01), batches, 5e-3, **options)
+    for shard in (False, True):  # each rounds other sums
+        compare(world, lm(DENSE), rb.SGD(0.1), batches, 2e-2, state="bfloat16", shard=shard)
+
+    # Outside the trainer every process gathers the model, and the next step shards it again.
+    inputs = batches[0][0]
+    np.testing.assert_allclose(together.model.logits(inputs), alone.model.logits(inputs), atol=1e-3)
+    assert float(together.step(*batches[0])) == pytest.approx(float(alone.step(*batches[0])), rel=1e-5)
+    assert together.model.shards
+    restore(together, alone)
+    assert together.evaluate(*batches[1]) == pytest.approx(alone.evaluate(*batches[1]), rel=1e-6)
+
+
 def on_simulated_cards(world):
     from mpi4py import MPI
 
@@ -117,6 +150,18 @@ def on_simulated_cards(world):
         make, tolerance = lambda: rb.TransformerLm(config, backend, precision), 1e-5 if name == "cupy" else 1e-2  # noqa: B023
         compare(world, make, optimizer, [uneven(step, size=3) for step in range(3)], tolerance)
         assert gpu.counts["replay"] >= 4
+    gpu = Gpu()
+    libraries.install(pytest.MonkeyPatch(), gpu)
+    collectives.import_nccl = lambda: nccl.Nccl(gpu, MPI.COMM_WORLD)
+    backend, config = rb.get_backend(f"cuda:{INDEX}"), replace(config, n_layers=3)
+    backend.verify, batches = False, [uneven(step, size=3) for step in range(3)]
+    compare(world, lambda: rb.TransformerLm(config, backend, "float32"), rb.SGD(0.1), batches, shard=True)
+    assert gpu.counts["replay"] >= 4 and gpu.second.n_submitted > 20
+
+    # A missing event shows.
+    gpu.second.join = lambda count: setattr(gpu.second, "n_joined", count)
+    with pytest.raises(AssertionError):
+        compare(world, lambda: rb.TransformerLm(config, backend, "float32"), rb.SGD(0.1), batches[:1], shard=True)
 
 
 def one_dies(world, how):

@@ -238,7 +238,7 @@ def test_saving_spares_other_things_and_leaves_one_meaning(saved, tmp_path):
 
 def test_mistakes_are_named():
     lm = base(MOE)
-    with pytest.raises(ValueError, match=r"'up_proj', but .* are q_proj, k_proj, v_proj, o_proj. Experts"):
+    with pytest.raises(ValueError, match=r"'up_proj', but .* are q_proj, k_proj, v_proj, o_proj. 'experts'"):
         lm.add_adapter(targets="q_proj,up_proj")
     with pytest.raises(ValueError, match="rank"):
         lm.add_adapter(0)

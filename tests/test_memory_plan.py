@@ -55,7 +55,9 @@ def test_remade_activations_give_the_same_gradients(config, monkeypatch):
 def test_less_memory_means_smaller_micro_batches_then_recomputation_then_refusal(monkeypatch):
     monkeypatch.setattr(Footprint, "held", lambda _: 0)
     choices = []
-    with pytest.raises(MemoryError, match=r"101,671,680 parameters needs .* MiB.* gradients 388 MiB.*--moments"):
+    with pytest.raises(
+        MemoryError, match=r"101,671,680 parameters needs .* MiB.* 16-bit state.* gradients 194 MiB.*Try 2 processes"
+    ):
         for mib in range(4000, 0, -20):
             monkeypatch.setattr(Footprint, "free", lambda *_, mib=mib: mib << 20)
             plan = rb.plan(preset="base", seq_len=256, backend="cpu", precision="float32", optimizer="adamw")

@@ -13,7 +13,8 @@ from rustingbrain.backends.host import TinyBackend
 from rustingbrain.backends.operands import BFLOAT16, FLOAT32, Flat, Stack, Status
 from rustingbrain.backends.portable import update
 from rustingbrain.training import flat_buffers
-from rustingbrain.training.updater import optimizer_bytes
+from rustingbrain.training.distributed import PlannedWorld
+from rustingbrain.training.memory_plan import StepSettings, plan_memory
 from tests.toys import DENSE, MOE, batch, blobs, with_lively_weights
 
 UNTIED_MOE = replace(MOE, tie_embeddings=False, moe_layers=(1,), qkv_bias=True)
@@ -205,14 +206,22 @@ def test_nothing_the_size_of_the_model_is_made_for_a_while(monkeypatch, backend)
     finally:
         tracemalloc.stop()
     assert peak < lm.n_parameters  # a quarter of the weights' bytes
-    assert optimizer_bytes(lm.parameters(), rb.Muon(), "bfloat16", lm.dtype) == pytest.approx(held, rel=1e-3)
+    assert planned_moments(lm, rb.Muon(), "bfloat16", 1) == pytest.approx(held, rel=1e-3)
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS[2:], ids=["adamw", "muon"])
 def test_each_process_keeps_about_its_share_of_the_moments(optimizer):
-    parameters = rb.TransformerLm(replace(MOE, n_layers=12), "numpy").parameters()
-    whole, share = (optimizer_bytes(parameters, optimizer, "float32", FLOAT32, size) for size in (1, 7))
-    assert whole / 7 <= share < 1.1 * whole / 7
+    lm = rb.TransformerLm(replace(MOE, n_layers=12), "numpy")
+    for shard in (False, True):
+        whole, share = (planned_moments(lm, optimizer, "float32", size, shard) for size in (1, 7))
+        assert whole / 7 <= share < 1.1 * whole / 7
+
+
+def planned_moments(lm, optimizer, moments, n_processes, shard=False):
+    backend = rb.get_backend("numpy")
+    backend.update_bytes = lambda *_: 0
+    settings = StepSettings(7, 1, optimizer, moments, shard=shard)
+    return plan_memory(lm, backend, lm.dtype, settings, PlannedWorld(n_processes)).parts["optimiser"]
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,15 @@
 import importlib.util
 import json
 import os
+import random
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 import rustingbrain as rb
@@ -16,6 +19,7 @@ from rustingbrain.backends import placement
 from rustingbrain.backends.cpu import pool
 from rustingbrain.backends.cuda import device
 from rustingbrain.training.distributed import launched_processes
+from tests.test_runs import EVERY_STATE, flags, steps_saved, wait_until
 
 MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
 needs_mpi = pytest.mark.skipif(not (MPIEXEC and importlib.util.find_spec("mpi4py")), reason="MPI is not installed")
@@ -34,6 +38,54 @@ def launch(n, *arguments, module="tests.parallel_runs"):
 def test_processes_match_one(n):
     done = launch(n, "on_the_cpu")
     assert (done.returncode, done.stdout) == (0, f"{n} processes agree\n"), done.stderr
+
+
+@needs_mpi
+def test_three_sharded_processes_match_one():
+    done = launch(3, "sharded")
+    assert (done.returncode, done.stdout) == (0, "3 processes agree\n"), done.stderr
+
+
+@needs_mpi
+def test_sharded_runs_begin_resume_and_finetune_as_one_process_does(corpus, tmp_path):
+    shape = flags(dict(tokenizer="char", n_layers=2, seq_len=32, batch_size=5, n_experts=3, precision="float32"))
+
+    def command(n, *arguments):
+        done = launch(n, *arguments, "--backend", "cpu", "--json", module="rustingbrain")
+        assert done.returncode == 0 and ("sharded" in done.stderr) == (n > 1), done.stderr
+        return json.loads(done.stdout)
+
+    for name, counts in {"alone": (1, 1, 1), "sharded": (3, 2, 2)}.items():
+        command(counts[0], "train", corpus, "--out", tmp_path / name, "--steps", 3, "--shard", *shape)
+        command(counts[1], "train", "--out", tmp_path / name, "--resume", "--steps", 6)
+        tuning = "--full", "--shard", "--steps", 2, "--precision", "float32"
+        command(counts[2], "finetune", tmp_path / name, corpus, "--out", tmp_path / f"{name}-tuned", *tuning)
+    alone, sharded = (rb.load(tmp_path / f"{name}-tuned", "cpu").state_dict() for name in ("alone", "sharded"))
+    assert all(np.linalg.norm(sharded[name] - x) < 1e-3 * np.linalg.norm(x) for name, x in alone.items())
+    alone, sharded = (rb.train(out=tmp_path / name, resume=True, steps=8).history for name in ("alone", "sharded"))
+    np.testing.assert_allclose(sharded.losses, alone.losses, rtol=1e-4)
+
+
+@needs_mpi
+def test_kills_of_any_sharded_process_change_no_bit(corpus, tmp_path):
+    """KILLS=20 makes it a longer test."""
+    n_kills, rng, out = int(os.environ.get("KILLS", 2)), random.Random(0), tmp_path / "killed"
+    settings = EVERY_STATE | dict(steps=8 * n_kills + 8, save_every=2, keep=1, state="bfloat16", micro_batch_size=1)
+    arguments = ["train", corpus, "--shard", "--resume", *flags(settings), "--out"]
+    assert launch(3, *arguments, tmp_path / "whole", module="rustingbrain").returncode == 0
+    command = list(map(str, [MPIEXEC, "-n", 3, sys.executable, "-m", "rustingbrain", *arguments, out]))
+    for kill in range(n_kills):
+        reached = max(steps_saved(out), default=0)
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as launcher:
+            wait_until(launcher, lambda reached=reached: max(steps_saved(out), default=0) > reached)
+            workers = [child for child in psutil.Process(launcher.pid).children(True) if "-m" in child.cmdline()]
+            time.sleep(rng.uniform(0, 0.03))
+            if kill % 2:
+                wait_until(launcher, lambda: any((out / "checkpoints").glob(".rustingbrain-saving-*")))
+            rng.choice(workers).kill()
+        assert launcher.returncode
+    assert launch(3, *arguments, out, module="rustingbrain").returncode == 0
+    assert (out / "model.safetensors").read_bytes() == (tmp_path / "whole/model.safetensors").read_bytes()
 
 
 @needs_mpi

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..checks import byte_count, whole_number
 from ..data.text import Paths, StrPath, standard_library_sources
 from ..runs import finetune as finetuning
 from ..runs import pretrain
@@ -16,6 +17,7 @@ from ..runs.settings import PLACEMENT, collect
 from .lm import TransformerLm
 from .loading import find_model, open_model
 
+MAX_PLANNED_PROCESSES = 4096
 DEMO_MINUTES = 1.0
 DEMO_PROMPT = "def parse("
 
@@ -25,7 +27,7 @@ class Trained:
     model: TransformerLm
     history: History
     sample: str
-    """A prompt and how the model continues it. Empty after an interruption, and in all processes but the first."""
+    """A prompt and how the model continues it. Empty if it was interrupted or sharded, and in all processes but one."""
     out: Path | None
     """Where it was saved."""
     rank: int = 0
@@ -62,20 +64,29 @@ def train(
         lm, corpus = pretrain.build_model(run, TransformerLm)
         history = pretrain.fit(lm, corpus, run)
     sample = ""
-    if not history.interrupted and run.world.rank == 0:
+    if not history.interrupted and run.world.rank == 0 and not lm.shards:
         sample = pretrain.sample(lm, corpus, DEMO_PROMPT if demo else None)
     return Trained(lm, history, sample, run.out, run.world.rank)
 
 
 def plan(
-    out: StrPath | None = None, *, config: StrPath | None = None, resume: bool = False, **settings: Any
+    out: StrPath | None = None,
+    *,
+    config: StrPath | None = None,
+    resume: bool = False,
+    gpu_memory: str | int | None = None,
+    processes: int | None = None,
+    **settings: Any,
 ) -> dict[str, Any]:
     """What `train` would do with these settings: parameter counts and the memory plan, in bytes for each process.
 
     It reads no text and builds no model, so a vocabulary that is yet to be learnt counts as the largest allowed.
+    With `gpu_memory`, such as "24G" or a number of bytes, and `processes`, it plans for hardware that is not here.
     """
+    n_bytes = None if gpu_memory is None else byte_count("gpu_memory", gpu_memory)
+    processes = None if processes is None else whole_number("processes", processes, most=MAX_PLANNED_PROCESSES)
     with open_run("train", collect("train", settings, config, ()), out, resume, dry_run=True) as run:
-        return pretrain.dry_run(run)
+        return pretrain.dry_run(run, n_bytes, processes)
 
 
 @dataclass(frozen=True)

@@ -105,7 +105,7 @@ class TransformerLm(Transformer):
         "char", a path or a Tokenizer. With `out`, checkpoints, metrics and the result go there, and `resume` takes up
         the latest checkpoint. Ctrl-C stops after the current step.
         """
-        self.refuse_if_quantized("trained")
+        self.refuse_to_train_quantized()
         paths, data = ([], text) if callable(text) else sorted_out(text)
         val = settings.get("val")
         if val is not None:
@@ -185,9 +185,12 @@ class TransformerLm(Transformer):
     def save(self, path: StrPath, *, dtype: str = "float32", overwrite: bool = False) -> None:
         """Write a Hugging Face model folder, with weights in "float32" or "bfloat16".
 
-        It replaces a model saved earlier, and anything else only if asked.
+        It replaces a model saved earlier, and anything else only if asked. Every process of a sharded model calls it,
+        and the first one writes.
         """
-        lm_format.save(Path(path), self, self.tokenizer, overwrite, dtype)
+        with self.read_by_first_process() as writes:
+            if writes:
+                lm_format.save(Path(path), self, self.tokenizer, overwrite, dtype)
 
     def export(
         self, path: StrPath, type: str = "q8_0", *, context_length: int | None = None, overwrite: bool = False
@@ -210,9 +213,9 @@ class TransformerLm(Transformer):
     ) -> None:
         """Freeze the model, and add an adapter that starts by changing nothing and is scaled by alpha / rank.
 
-        alpha is twice the rank by default. `targets` names projections, such as "q_proj,v_proj". By default they are
-        all those of attention and, in a model without experts, those of the feed-forward layers. The embedding's
-        and the head's rows for the ids in `tokens` train as well.
+        alpha is twice the rank by default. `targets` names projections, such as "q_proj,v_proj", or "experts". By
+        default they are all those of attention and, in a model without experts, those of the feed-forward layers. The
+        embedding's and the head's rows for the ids in `tokens` train as well.
         """
         rank = whole_number("rank", rank, most=adapter_format.MAX_RANK)
         alpha = 2 * rank if alpha is None else number("alpha", alpha)

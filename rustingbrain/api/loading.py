@@ -11,7 +11,7 @@ from ..data.text import StrPath
 from ..data.tokenizer import Tokenizer
 from ..formats import adapter as adapter_format
 from ..formats import adapter_base, checkpoints, destination, folder, hub, lm, network
-from ..models.transformer import Block, BlockType
+from ..models.transformer import Block, BlockType, Layers
 from ..training import adapters
 from ..training.epoch_loop import EpochHistory
 from .lm import TransformerLm
@@ -28,13 +28,14 @@ def open_model(
     block: BlockType = Block,
     threads: int | None = None,
     base: StrPath | None = None,
+    lazy: bool = False,
 ) -> Any:
-    """The TransformerLm or Network of a source. The arguments are those of `rb.load`."""
+    """The TransformerLm or Network of a source. The arguments are those of `rb.load`, and `Model`'s `lazy`."""
     options: dict[str, Any] = dict(backend=backend, precision=precision, seed=seed, threads=threads)
     if not (source.folder / folder.ADAPTER_CONFIG).is_file():
         if base is not None:
             raise ValueError(f"base is for an adapter's folder, and {source.name} holds a whole model.")
-        return _model(source, block, quantize, options)
+        return _model(source, block, quantize, options, lazy)
     source.fetch([folder.ADAPTER_WEIGHTS])
     if not (source.folder / folder.CONFIG).is_file():
         return _load_adapted(source.folder, base, lambda found: _model(found, block, quantize, options))
@@ -55,12 +56,14 @@ def find_model(path: StrPath, revision: str | None = None) -> hub.Source:
     return source
 
 
-def _model(source: hub.Source, block: BlockType, quantize: str | None, options: dict[str, Any]) -> Any:
+def _model(
+    source: hub.Source, block: BlockType, quantize: str | None, options: dict[str, Any], lazy: bool = False
+) -> Any:
     path = source.folder
     fields = folder.read_config(path)
     section = fields.get(folder.SECTION, {})
     if "network" not in section:
-        return _language_model(source, fields, block, options | {"quantize": quantize})
+        return _language_model(source, fields, block, options | {"quantize": quantize, "lazy": lazy})
     if quantize is not None:
         raise ValueError(f"quantize is for language models, and {path} holds a Network.")
     with folder.blaming_config(path):
@@ -89,10 +92,14 @@ def _language_model(source: hub.Source, fields: dict[str, Any], block: BlockType
         digests: dict[str, str] = {}
         if options["quantize"]:  # an adapter recognises its base by the weights from before
             weights = adapter_base.digesting(weights, digests)
+        if options["lazy"]:  # each is read once now, to check the folder, and dropped
+            for name, parameter in Layers(config, block).parameters().items():
+                weights(name, parameter.shape)
+            weights = lm.reopening(path, config, fields["model_type"])
         model = TransformerLm(config, **options, block=block, weights=weights)
     model.stored_digest = adapter_base.combined(digests) if digests else None
     model.training_record = lm.read_training_record(fields)
-    if fields.get(folder.SECTION, {}).get("merged") is True:
+    if fields.get(folder.SECTION, {}).get("merged") is True and not options["lazy"]:
         adapters.mark_merged(model)
     model.tokenizer, model.source = tokenizer, source.name
     return model

@@ -79,6 +79,8 @@ class Backend(ABC):
     """`fit` cuts a larger batch into micro-batches: more at a time would take memory and gain no speed."""
     overwrites_gradients: bool = False
     """Whether a step's first micro-batch writes the matrices' gradients, which spares zeroing them and one read."""
+    widens_weights: bool = True
+    """Whether float32 matmuls can read weights that are held in bfloat16."""
     verify: bool = False
     """Whether each tuned kernel is compared with its portable twin on first use, and replaced if they disagree."""
 
@@ -138,7 +140,7 @@ class Backend(ABC):
         return self
 
     def quantized(self, host: np.ndarray, dtype: DType) -> Int8Weight:
-        """A matrix or stack in 8 bits, for forward products in `dtype`. Every backend gives it the same values."""
+        """A matrix or stack in 8 bits, for matmuls in `dtype`. Every backend gives it the same values."""
         codes, scales = quantize(self.xp, self.borrow(host))
         return Int8Weight(codes, scales, host.shape, dtype)
 
@@ -291,6 +293,7 @@ class Backend(ABC):
     sgd = update.sgd
     adamw = update.adamw
     muon = update.muon
+    round_into = update.round_into
     update_bytes = update.update_bytes
 
     @cached_property

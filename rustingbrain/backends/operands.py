@@ -53,13 +53,17 @@ class Weight:
     def shape(self) -> tuple[int, ...]:
         return self.value.shape
 
+    @property
+    def nbytes(self) -> int:
+        return self.value.nbytes + (0 if self.rounded is None or self.rounded is self.value else self.rounded.nbytes)
+
 
 GROUP = 64
 """So many neighbours in a row of an `Int8Weight` share a scale."""
 
 
 class Int8Weight(Weight):
-    """A matrix or stack for inference only. Each element is a code from -127 to 127 times its group's scale.
+    """A frozen matrix or stack. Each element is a code from -127 to 127 times its group's scale.
 
     `value` multiplies that out anew each time, so every kernel can read one; tuned kernels read the codes.
     """
@@ -71,6 +75,10 @@ class Int8Weight(Weight):
     @property
     def shape(self) -> tuple[int, ...]:
         return self._shape
+
+    @property
+    def nbytes(self) -> int:
+        return self.codes.nbytes + self.scales.nbytes
 
     @property
     def value(self) -> Array:

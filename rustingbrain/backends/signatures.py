@@ -104,6 +104,7 @@ SIGNATURES = {
     "swiglu_float8": _SWIGLU,
     "swiglu_backward_float8": f"{_SWIGLU}; dy: compute[rows, hidden]",
     "norm_rope_backward_float8": _NORM_ROPE_BACKWARD,
+    "round_into": "source: float32[n]; target: out bfloat16[n]; status: float[5]",
     "clip_gradient": "gradients: out float[n]; controls: float[2]; status: out float[5]",
     "sgd": f"{_UPDATE}; velocity: out float[n]",
     "adamw": f"{_UPDATE}; moments.0: out float[n]; moments.1: out float[n]",

@@ -28,6 +28,8 @@ def train(
     resume: Resume = False,
     overwrite: Overwrite = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the parameter counts and the memory plan.")] = False,
+    gpu_memory: Annotated[str | None, Option(help="With --dry-run: plan for cards of this size, such as 24G.")] = None,
+    processes: Annotated[int | None, Option(help="With --dry-run: plan for so many processes or cards.")] = None,
     demo: Annotated[bool, Option("--demo", help="Learn from Python's own source for a minute.")] = False,
     as_json: Json = False,
     **settings: Any,
@@ -35,8 +37,11 @@ def train(
     """Train a language model on text. Flags override the TOML file, which overrides the preset."""
     settings = given_flags(settings)
     if dry_run:
-        (print_json if as_json else _print_plan)(rb.plan(out, config=config, resume=resume, **settings))
+        plan = rb.plan(out, config=config, resume=resume, gpu_memory=gpu_memory, processes=processes, **settings)
+        (print_json if as_json else _print_plan)(plan)
         return
+    if gpu_memory is not None or processes is not None:
+        raise ValueError("--gpu-memory and --processes go with --dry-run. mpiexec -n starts several processes.")
     if out is None and not demo:
         raise ValueError("Give text files and --out, the folder to save the model in; or try --demo.")
     with caller_exits():
@@ -53,7 +58,8 @@ def train(
         }
         print_json(model | {name: getattr(history, name) for name in FIGURES} | {"sample": result.sample})
     elif not history.interrupted:
-        print(f"Saved to {result.out}. A sample:" if out else "A sample:", file=sys.stderr)
+        saved = f"Saved to {result.out}. " if out else ""
+        print(saved + ("A sample:" if result.sample else ""), file=sys.stderr)
         print_text(result.sample)
     if history.interrupted:
         raise Exit(128 + history.interrupted)
@@ -65,7 +71,11 @@ def _print_plan(plan: dict[str, Any]) -> None:
     head = (
         "{parameters:,} parameters: {active_parameters:,} active for a token, {embedding_parameters:,} in embeddings\n"
         "{tokens_per_step:,} tokens a step in micro-batches of {micro_batch_size}, with {recompute} blocks recomputed\n"
+        "Weights and gradients in {state}, {where}\n"
         "Memory for each process ({processes} on {backend}, {precision}):"
     )
+    where = "sharded over the processes" if plan["shard"] else "not sharded"
     rows = plan["memory"] | {"peak": plan["peak_bytes"], "available": plan["available_bytes"]}
-    print_text("\n".join([head.format(**plan), *(f"  {name:<12}{size(n):>12}" for name, n in rows.items())]))
+    print_text(
+        "\n".join([head.format(**plan, where=where), *(f"  {name:<12}{size(n):>12}" for name, n in rows.items())])
+    )

@@ -109,6 +109,15 @@ def _copies(rig: Rig, rows: int, width: int) -> None:
     rig.keep(taken=backend.take_rows(ids, rig.indices(rig.rng.integers(len(ids), size=rows))))
 
 
+def _round_into(rig: Rig, size: int, add: bool) -> None:
+    """The sums are exact in float32, so every backend must round them to the same bits."""
+    backend, source = rig.backend, rig.backend.asarray(rig.rng.integers(-9999, 9999, size), np.float32)
+    source[size // 2 :][:1] = np.inf
+    target = backend.asarray(rig.rng.integers(-99, 99, size), operands.BFLOAT16)
+    backend.round_into(source, target, backend.asarray(np.full(len(Status), 3), np.float32), 2**32 - 100, add)
+    rig.results["bits"] = backend.to_numpy(target).view(np.int16)
+
+
 def _attention(rig: Rig, batch: int, seq: int, heads: Heads, spread: float = 1.0, example: int = 0) -> Tensor:
     """With `example`, sequences are packed: a start that all rows see, and then examples of up to that length."""
     table = rope_table(rig, seq, heads)
@@ -350,6 +359,8 @@ CASES = [
     case(_vocabulary_loss, 19, 8, 2311, chunks=2, first_micro_batch=True),
 ]
 CASES += forward_only(
+    case(_round_into, 1, False),
+    case(_round_into, 20011, True),
     *(case(_copies, *sizes) for sizes in [(1, 1), (37, 131)]),
     case(_cached_attention, (0,), Heads(1, 1, 2)),
     case(_cached_attention, (131, 0, 37), Heads(4, 2, 48)),

@@ -23,7 +23,8 @@ class Workload:
     micro_batch_size: int | None = None
     optimizer: Optimizer = AdamW(lr=1e-4)  # noqa: RUF009 (it is frozen)
     recompute: int = 0
-    moments: str = "float32"
+    moments: str | None = None
+    state: str = "float32"
 
     @property
     def tokens(self) -> int:
@@ -49,7 +50,7 @@ class Workload:
     def trainer(self, backend: str | Backend, precision: str) -> Trainer:
         lm = TransformerLm(self.config, backend, precision)
         options: Any = dict(micro_batch_size=self.micro_batch_size, recompute=self.recompute, moments=self.moments)
-        return Trainer(lm, self.optimizer, clip_norm=1.0, **options)
+        return Trainer(lm, self.optimizer, clip_norm=1.0, state=self.state, **options)
 
     @classmethod
     def of_train(cls, backend: Backend, precision: str, settings: dict[str, Any]) -> "Workload":
@@ -58,7 +59,7 @@ class Workload:
         config = RunConfig.from_settings("train", planned["settings"])
         shape = config.model_config()
         cut = planned["micro_batch_size"], config.make_optimizer(), planned["recompute"], config.moments
-        return cls(shape, config.batch_size, config.text_seq_len(shape), *cut)
+        return cls(shape, config.batch_size, config.text_seq_len(shape), *cut, planned["state"])
 
 
 SHAPES = {

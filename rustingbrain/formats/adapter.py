@@ -17,7 +17,7 @@ from ..checks import number, whole_number
 from ..data.text import read_json
 from ..data.tokenizer import Tokenizer
 from ..models.transformer import Block, Transformer
-from ..nn import Dense
+from ..nn import Dense, MixtureOfExperts
 from . import adapter_base, checkpoints, destination, hub, huggingface, lm, tensors
 from .folder import ADAPTER_CONFIG as CONFIG
 from .folder import ADAPTER_WEIGHTS as WEIGHTS
@@ -27,12 +27,18 @@ FORMAT_VERSION = 1
 VERSION_KEY, NORM_KEY, BASE_KEY = "rustingbrain_format_version", "rustingbrain_base", "rustingbrain_base_weights"
 """In the weights' metadata, because PEFT warns of keys in its config that it does not know."""
 MAX_RANK = 4096
+EXPERTS = "experts"
+"""Among an adapter's modules, it stands for both matrices of every expert."""
 
 _PREFIX, _A, _B = "base_model.model.", ".lora_A.weight", ".lora_B.weight"
 _ROWS = ".token_adapter.trainable_tokens_delta"
 """Despite its name, this tensor holds the rows themselves."""
+_STACKS = {"gate_up": "mlp.experts.base_layer", "down": "mlp.experts"}
+"""PEFT wraps the experts' module once for each stack. A is [experts * rank, in], and B [out, rank * experts]."""
+_EXPERT_PARAMETERS = ["mlp.experts.down_proj", "mlp.experts.gate_up_proj"]
 _TABLES = {"embedding": "model.embed_tokens", "head": "lm_head"}
-_READ = {"peft_type", "r", "lora_alpha", "use_rslora", "base_model_name_or_path", "revision", "trainable_token_indices"}
+_READ = {"peft_type", "r", "lora_alpha", "use_rslora", "base_model_name_or_path", "revision"}
+_READ |= {"trainable_token_indices", "target_parameters"}
 # These choose the layers, which the tensors tell as well, or bear only on training or on an option that is refused.
 _HARMLESS = {
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "ensure_weight_tying"),
@@ -80,6 +86,12 @@ def projections(model: Transformer) -> dict[str, Projection]:
                 found[piece.removesuffix(".weight")] = Projection(layer, start, rows or layer.weight.shape[0])
             start += rows or 0
     return found
+
+
+def expert_layers(model: Transformer) -> dict[int, MixtureOfExperts]:
+    """Of the standard block, by number."""
+    layers = enumerate(model.layers) if model.block is Block else ()
+    return {i: layer.ffn for i, layer in layers if isinstance(layer.ffn, MixtureOfExperts)}
 
 
 def by_layer(model: Transformer, modules: Collection[str]) -> dict[Dense, dict[str, Projection]]:
@@ -184,6 +196,11 @@ def save(
         for name, (ranks, columns, _) in zip(names, layer.adapter.operands.pieces(), strict=True):
             arrays[_PREFIX + name + _A] = np.ascontiguousarray(a[ranks], np.float32)
             arrays[_PREFIX + name + _B] = np.ascontiguousarray(b[:, columns].T, np.float32)
+    for i, experts in expert_layers(model).items():
+        for stack, adapter in (experts.adapters or {}).items():
+            a, b = (model.backend.to_numpy(matrix.value).astype(np.float32) for matrix in (adapter.a, adapter.b))
+            name = f"{_PREFIX}model.layers.{i}.{_STACKS[stack]}"
+            arrays |= {name + _A: a.reshape(-1, a.shape[2]), name + _B: b.transpose(1, 2, 0).reshape(b.shape[1], -1)}
     for table in config.tokens:
         rows = model.backend.to_numpy(getattr(model, table).token_rows.rows.value)
         arrays[_PREFIX + _TABLES[table] + _ROWS] = rows.astype(np.float32)
@@ -196,8 +213,10 @@ def save(
         "use_rslora": config.rslora,
         "lora_dropout": 0.0,
         "bias": "none",
-        "target_modules": _targets(model, config.modules),
+        "target_modules": _targets(model, [name for name in config.modules if name != EXPERTS]),
     }
+    if EXPERTS in config.modules:
+        fields["target_parameters"] = _EXPERT_PARAMETERS
     if config.tokens:
         fields["trainable_token_indices"] = {short_name(_TABLES[table]): ids for table, ids in config.tokens.items()}
     metadata = {VERSION_KEY: str(FORMAT_VERSION), NORM_KEY: adapter_base.norm_digest(model), BASE_KEY: base_digest}
@@ -233,12 +252,18 @@ def read_fields(folder: Path) -> dict[str, Any]:
                 f"{path}: {key}={value!r} is not supported. Merge the adapter with peft's merge_and_unload(), "
                 "and open the merged model."
             )
+    if (stacks := fields.get("target_parameters")) and not _names_both_stacks(stacks):
+        raise ValueError(f"{path}: target_parameters={stacks!r} is not supported, but only {_EXPERT_PARAMETERS}.")
     try:
         whole_number("r", fields.get("r"), most=MAX_RANK)
         number("lora_alpha", fields.get("lora_alpha"))
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
     return fields
+
+
+def _names_both_stacks(names: Any) -> bool:
+    return isinstance(names, list) and sorted(short_name(str(name)) for name in names) == ["down_proj", "gate_up_proj"]
 
 
 def _opened(folder: Path) -> AbstractContextManager[tensors.Stored]:
@@ -255,7 +280,17 @@ def read(folder: Path, model: Transformer) -> tuple[AdapterConfig, dict[str, np.
     layer_names = {layer: name for name, layer in model.find(Dense).items()}
     with _opened(folder) as stored:
         _check_metadata(path, stored.metadata, model)
-        modules = _modules(path, [name for name in stored.homes if not name.endswith(_ROWS)], projections(model))
+        for i, experts in expert_layers(model).items() if fields.get("target_parameters") else ():
+            for stack, module in _STACKS.items():
+                (n, n_out, n_in), name = getattr(experts, stack).shape, f"{_PREFIX}model.layers.{i}.{module}"
+                a, b = stored(name + _A, (n * rank, n_in)), stored(name + _B, (n_out, rank * n))
+                ours = f"layers.{i}.ffn.adapters.{stack}"
+                weights[f"{ours}.a"] = a.reshape(n, rank, n_in).astype(np.float32)
+                weights[f"{ours}.b"] = b.reshape(n_out, rank, n).transpose(2, 0, 1).astype(np.float32, order="C")
+        modules = _modules(path, [name for name in stored.unread if not name.endswith(_ROWS)], projections(model))
+        modules += (EXPERTS,) if weights else ()
+        if not modules:
+            raise ValueError(f"{path} holds no tensors.")
         for layer, pieces in by_layer(model, modules).items():
             a = _stacked(stored(_PREFIX + name + _A, (rank, layer.weight.shape[1])) for name in pieces)
             b = _stacked(stored(_PREFIX + name + _B, (piece.width, rank)) for name, piece in pieces.items())
@@ -304,9 +339,7 @@ def _modules(path: Path, names: Iterable[str], known: Collection[str]) -> tuple[
         if module not in known or not name.endswith((_A, _B)):
             raise ValueError(
                 f"{path} holds {name}, which has no place in this model. Adapters go on the projections of attention "
-                "and of dense feed-forward layers, not on embeddings, the head, routers or experts."
+                "and of feed-forward layers, and on stacked experts, not on embeddings, the head or routers."
             )
         modules.add(module)
-    if not modules:
-        raise ValueError(f"{path} holds no tensors.")
     return tuple(name for name in known if name in modules)

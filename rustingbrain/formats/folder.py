@@ -33,6 +33,9 @@ TOKENIZER_FILES = (
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 FILES = (WEIGHTS, INDEX, ADAPTER_CONFIG, ADAPTER_WEIGHTS, *TOKENIZER_FILES, CONFIG, UNFINISHED)
 """Those that a save replaces or removes, because an old one would be read as part of the new model."""
+SHARDS = "model-*-of-*.safetensors"
+MAX_FILE_BYTES = 5 * 10**9
+"""A larger model is written as shards of at most this size."""
 
 
 def holds_our_model(folder: Path) -> bool:
@@ -51,9 +54,48 @@ def check_saveable(folder: Path) -> None:
 @contextmanager
 def replacing(folder: Path, files: Sequence[str] = FILES) -> Iterator[Path]:
     """`staged` for a model or an adapter. The model that is there now is kept if an adapter needs it."""
-    with staged(folder, files) as staging:
+    with staged_model(folder, files) as staging:
         yield staging
         adapter_base.preserve(folder)
+
+
+@contextmanager
+def staged_model(folder: Path, files: Sequence[str] = FILES) -> Iterator[Path]:
+    """New shards go in beside the old ones, renamed if need be, so that replacing the index swaps them all."""
+    owned, old = list(files), {file.name for file in folder.glob(SHARDS)}
+    with staged(folder, owned) as staging:
+        yield staging
+        new = {file.name: file.name for file in staging.glob(SHARDS)}
+        if old & new.keys():
+            ending = next(f"-{n}.safetensors" for n in count(2) if not any(f"-{n}." in name for name in old))
+            new = {name: name.replace(".safetensors", ending) for name in new}
+            for name, renamed in new.items():
+                (staging / name).rename(staging / renamed)
+            index = read_json(staging / INDEX)
+            _write_index(staging, {key: new[name] for key, name in index["weight_map"].items()}, index["metadata"])
+        owned[:] = dict.fromkeys([*new.values(), *([INDEX] if new else []), *files, *old])
+
+
+def _write_index(folder: Path, homes: dict[str, str], metadata: dict[str, int]) -> None:
+    (folder / INDEX).write_text(json.dumps({"metadata": metadata, "weight_map": homes}, indent=2) + "\n", "utf-8")
+
+
+def _write_weights(folder: Path, layout: tensors.Layout, arrays: Iterable[np.ndarray]) -> None:
+    shards: list[dict[str, Any]] = [{}]
+    room = MAX_FILE_BYTES
+    for name, tensor in layout.items():
+        if (size := tensors.n_bytes({name: tensor})) > room and shards[-1]:
+            shards.append({})
+            room = MAX_FILE_BYTES
+        shards[-1][name] = tensor
+        room -= size
+    if len(shards) == 1:
+        tensors.write(folder / WEIGHTS, layout, arrays)
+        return
+    files = {folder / f"model-{i:05d}-of-{len(shards):05d}.safetensors": each for i, each in enumerate(shards, 1)}
+    tensors.write_several(files, arrays)
+    homes = {name: file.name for file, shard in files.items() for name in shard}
+    _write_index(folder, homes, {"total_size": tensors.n_bytes(layout)})
 
 
 def check_destination(folder: Path, overwrite: bool, replace_model: bool = True) -> None:
@@ -100,7 +142,7 @@ def write(
     with replacing(folder) as staging:
         (staging / CONFIG).write_text(json.dumps(fields, indent=2, default=np.generic.item) + "\n", "utf-8")
         try:
-            tensors.write(staging / WEIGHTS, layout, arrays)
+            _write_weights(staging, layout, arrays)
         except OSError as error:
             raise OSError(f"Cannot save to {folder}: {error}") from None
         if write_more:

@@ -31,10 +31,15 @@ def save(
     overwrite: bool,
     dtype: str = "float32",
     merge: bool = True,
+    matrices: str | None = None,
 ) -> None:
-    """One parameter at a time is copied from the model. Its adapter is merged in or, without `merge`, left out."""
+    """One parameter at a time is copied from the model. Its adapter is merged in or, without `merge`, left out.
+
+    `matrices` is another type than `dtype` for all but the gains and biases.
+    """
     model.refuse_if_quantized("saved")
-    stored = DTYPES[one_of("dtype", dtype, DTYPES)]
+    of_vectors, dtype = DTYPES[one_of("dtype", dtype, DTYPES)], matrices or dtype
+    stored = DTYPES[dtype]
     config, parameters = model.config, lora.base_parameters(model)
     block = None if model.block is Block else getattr(model.block, "__name__", type(model.block).__name__)
     model_type = huggingface.OWN_TYPE if block else huggingface.model_type_of(config, tokenizer)
@@ -42,7 +47,7 @@ def save(
     fields |= {"bos_token_id": None, "eos_token_id": None, "dtype": dtype}
     fields |= tokenizer.special_ids if tokenizer else {}
     layout = {
-        piece: (shape, stored)
+        piece: (shape, stored if parameter.is_matrix else of_vectors)
         for name, parameter in parameters.items()
         for piece, shape in pieces(name, parameter.shape, config, model_type).items()
     }
@@ -50,7 +55,13 @@ def save(
     weights = (lora.merged_weight(model, parameter, adapters.get(name)) for name, parameter in parameters.items())
     merged = bool(adapters) or getattr(model, "merged_digest", None) == adapter_base.norm_digest(model)
     dither = merged and stored == BFLOAT16
-    arrays = (lora.dithered(x) if dither and x.ndim > 1 else x.astype(stored, copy=False) for x in weights)
+
+    def converted(x: np.ndarray) -> np.ndarray:
+        if x.ndim == 1:
+            return x.astype(of_vectors, copy=False)
+        return lora.dithered(x) if dither else x.astype(stored, copy=False)
+
+    arrays = map(converted, weights)
     section = {"config": asdict(config), "block": block, "trained": getattr(model, "training_record", None)}
     section["merged"] = merged
     write(folder, fields, section, layout, arrays, overwrite, tokenizer.save if tokenizer else None)
@@ -116,6 +127,17 @@ def stored_weights(folder: Path, model: Transformer) -> Iterator[WeightSource]:
         raise ValueError(f"{folder} was built with {own_block or 'the standard block'}, and this model with another.")
     with folder_format.open_weights(folder) as stored:
         yield fused(stored, config, fields["model_type"])
+
+
+def reopening(folder: Path, config: LmConfig, model_type: str) -> WeightSource:
+    """For a lazy model, which reads each weight when it needs it."""
+
+    def read(name: str, shape: tuple[int, ...]) -> np.ndarray:
+        with folder_format.open_weights(folder) as stored:
+            stored.unread.clear()
+            return fused(stored, config, model_type)(name, shape)
+
+    return read
 
 
 def fused(read: Stored, config: LmConfig, model_type: str) -> WeightSource:

@@ -148,7 +148,11 @@ def begin(run: Path, record: Record, afresh: bool) -> None:
 
 def weights_digest(run: Path) -> str | None:
     """Of the tensors of the model or adapter in a folder, without their files' headers. None if there are none."""
-    files = [file for pattern in ("model*.safetensors", folder.ADAPTER_WEIGHTS) for file in sorted(run.glob(pattern))]
+    try:
+        names = folder.weight_files(run)
+    except ValueError:  # a damaged index
+        names = sorted(file.name for file in run.glob(folder.SHARDS))
+    files = [run / name for name in (*names, folder.ADAPTER_WEIGHTS) if (run / name).is_file()]
     digest = hashlib.sha256()
     for file in files:
         with file.open("rb") as stream:
@@ -178,7 +182,7 @@ def finish(run: Path, record: Record, save_model: Callable[[Path], None]) -> Pat
     if present not in (None, *(record.replaces or ())):
         save_model(spare := folder.spare_folder(run))
         return spare
-    with staged(run, folder.FILES) as staging:
+    with folder.staged_model(run) as staging:
         save_model(staging)
         result = weights_digest(staging)
         # Both are recorded until the files are in place, since a kill may leave either.

@@ -37,6 +37,27 @@ def write(path: Path, layout: Layout, arrays: Iterable[np.ndarray], metadata: Ma
     assert written == size, "the arrays do not match the layout"
 
 
+def write_several(files: Mapping[Path, Layout], arrays: Iterable[np.ndarray]) -> None:
+    """`write`, of one stream into one file after another."""
+    stream, left = iter(arrays), np.empty(0, np.uint8)
+
+    def next_bytes(n: int) -> Iterator[np.ndarray]:
+        nonlocal left
+        while n:
+            if not left.size:
+                left = np.ascontiguousarray(next(stream)).reshape(-1).view(np.uint8)
+            piece, left = left[:n], left[n:]
+            n -= piece.size
+            yield piece
+
+    for path, layout in files.items():
+        write(path, layout, next_bytes(n_bytes(layout)))
+
+
+def n_bytes(layout: Layout) -> int:
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in layout.values())
+
+
 def layout_of(arrays: Mapping[str, Any]) -> Layout:
     return {name: (array.shape, array.dtype) for name, array in arrays.items()}
 

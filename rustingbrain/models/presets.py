@@ -28,6 +28,7 @@ PRESETS = {
     "medium": Preset(_shape(49152, 1024, 28, (16, 4), 2816, 2048), 128),
     "large": Preset(_shape(49152, 2048, 21, (16, 4), 5632, 2048), 256),
     "xl": Preset(_shape(49152, 2048, 32, (16, 4), 5632, 2048), 256),
+    "7b": Preset(replace(_shape(32000, 4096, 32, (32, 32), 11008, 4096), tie_embeddings=False), 256),
     "moe": Preset(replace(_SMALL, n_experts=8, experts_per_token=2, expert_d_ff=512), 8),
     "moe-large": Preset(replace(_WIDE, n_experts=32, experts_per_token=4, expert_d_ff=768), 256),
 }

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from ..nn.attention import KvCache, rope_table
 from ..nn.calls import checked_indices
 from ..nn.layers import INIT_STD
 from ..nn.module import WeightSource
+from ..nn.paging import Pager
 from ..nn.tensor import current_pass, lift
 from . import packed
 from .config import LmConfig
@@ -100,13 +102,16 @@ class Transformer(Layers, nn.Model):
         threads: int | None = None,
         weights: WeightSource | None = None,
         quantize: str | None = None,
+        lazy: bool = False,
     ) -> None:
         Layers.__init__(self, config, block)
-        nn.Model.__init__(self, backend, precision, seed, threads, weights, quantize=quantize)
+        nn.Model.__init__(self, backend, precision, seed, threads, weights, quantize=quantize, lazy=lazy)
         self._rope_tables: dict[int, Array] = {}
         self._indices: dict[tuple[int, ...], Array] = {}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Transformer":
+        if self.has_absent_weights:
+            self.gather_weights()
         twin = memo[id(self)] = object.__new__(type(self))
         with self.backend.active():  # copying an array is work on the device
             vars(twin).update(copy.deepcopy(vars(self), memo))
@@ -114,12 +119,13 @@ class Transformer(Layers, nn.Model):
 
     def hidden(self, run: Pass, ids: Array, positions: Positions) -> Tensor:
         """What the head sees, for flat ids."""
+        if self.has_absent_weights and not (run.pager and run.pager.moves_weights):
+            self.gather_weights()
         with run:
-            residual, branch = self.dropout(self.embedding(run, ids)), None
-            for layer in self.layers[: run.recompute]:
-                residual, branch = run.recomputed(layer, residual, branch, positions)
-            for layer in self.layers[run.recompute :]:
-                residual, branch = layer(residual, branch, positions)
+            residual, branch = self.dropout(run.stage(0, self.embedding, run, ids)), None
+            for i, layer in enumerate(self.layers):
+                block = partial(run.recomputed, layer) if i < run.recompute else layer
+                residual, branch = run.stage(1 + i, block, residual, branch, positions)
         return self.norm(residual, branch)[1]
 
     def rope_table(self, length: int) -> Array:
@@ -150,10 +156,18 @@ class Transformer(Layers, nn.Model):
             hidden = ops.some_rows(hidden, scored)
             targets = self.backend.take_rows(targets, scored)
             losses = losses[: len(scored)]
+        # The loss computes its gradient at once, so the head's forward is its backward too.
+        pager, stage = run.pager or Pager(), 1 + len(self.layers)
+        if run.training:
+            pager.open_gradient(run, stage)
+        else:
+            pager.fetch(stage)
         if self.head.token_rows:
             head.token_rows_loss(hidden, self.head, targets, losses)
         else:
             ops.vocabulary_loss(hidden, self.head.weight, targets, losses)
+        if run.training:
+            pager.hand_back(run, stage)
 
     def head_logits(self, hidden: Array) -> Array:
         """Wide, and without a gradient."""
@@ -216,7 +230,8 @@ class Transformer(Layers, nn.Model):
                 self.backend.synchronize()  # its table of positions may still be on its way
         first_sequence = run.first_row
         run.first_row *= seq_len
-        y = finish(self.hidden(run, inputs.ravel(), positions), *(x.ravel() for x in targets))
+        hidden = self.hidden(run, inputs.ravel(), positions)
+        y = run.stage(1 + len(self.layers), finish, hidden, *(x.ravel() for x in targets))
         run.first_row = first_sequence
         return (y if run is outer else lift(outer, y.data)).reshape(*inputs.shape, *y.shape[1:])
 

@@ -4,6 +4,7 @@ from ..backends.operands import RouterLoss
 from . import ops
 from .attention import Positions
 from .layers import INIT_STD
+from .lora import ExpertAdapter
 from .module import Module, Parameter
 from .tensor import Tensor
 
@@ -12,6 +13,8 @@ class MixtureOfExperts(Module):
     """Sends each token to its k most probable experts, and drops none."""
 
     replayable = True
+    adapters: dict[str, ExpertAdapter] | None = None
+    """For "gate_up" and "down"."""
 
     def __init__(
         self,
@@ -33,4 +36,4 @@ class MixtureOfExperts(Module):
         loss = None
         if positions.targets is not None:
             loss = RouterLoss(positions.targets, positions.seq_len, self.balance_loss, self.z_loss)
-        return ops.moe(x, self.router, self.gate_up, self.down, self.k, self.renormalise, loss)
+        return ops.moe(x, self.router, self.gate_up, self.down, self.k, self.renormalise, loss, self.adapters)

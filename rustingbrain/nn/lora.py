@@ -9,6 +9,7 @@ from ..backends.operands import BFLOAT16, Array, Lora, accumulation_dtype
 from ..backends.portable.update import rounded_randomly
 from .module import Model, Module, Parameter
 from .tape import Pass
+from .tensor import Tensor
 from .token_rows import TokenRows
 
 
@@ -44,16 +45,34 @@ class Adapter(Module):
         return backward
 
 
+class ExpertAdapter(Module):
+    """Adds scale * x @ a[e].T @ b[e].T to what expert e's matrix gives. `ops.moe` applies it."""
+
+    def __init__(self, shape: tuple[int, ...], rank: int, scale: float) -> None:
+        n_experts, n_out, n_in = shape
+        self.scale = float(scale)
+        self.a = Parameter((n_experts, rank, n_in), std=1 / math.sqrt(3 * n_in), quantizable=False)
+        self.b = Parameter((n_experts, n_out, rank), quantizable=False)
+
+    def scaled(self, hidden: Tensor) -> Tensor:
+        """This is not a kernel, which is why the class is not `replayable`."""
+        return hidden * self.scale
+
+
+Addition = Adapter | ExpertAdapter | TokenRows
+
+
 def _gradient(run: Pass, parameter: Parameter) -> Array:
     """Where its gradient collects, to be dropped if it is frozen."""
     gradient = run.gradient(parameter)
     return run.backend.zeros(parameter.shape, parameter.value.dtype) if gradient is None else gradient
 
 
-def additions(model: Module) -> dict[str, Adapter | TokenRows]:
+def additions(model: Module) -> dict[str, Addition]:
     """What an adapter adds to the model, by the name of the weight that each part adapts."""
-    found: dict[str, Adapter | TokenRows] = {**model.find(Adapter), **model.find(TokenRows)}
-    return {name.rpartition(".")[0] + ".weight": addition for name, addition in found.items()}
+    found: dict[str, Addition] = {**model.find(Adapter), **model.find(TokenRows)}
+    by_weight = {name.rpartition(".")[0] + ".weight": addition for name, addition in found.items()}
+    return by_weight | {name.replace(".adapters.", "."): each for name, each in model.find(ExpertAdapter).items()}
 
 
 def base_parameters(model: Module) -> dict[str, Parameter]:
@@ -62,7 +81,7 @@ def base_parameters(model: Module) -> dict[str, Parameter]:
     return {name: parameter for name, parameter in model.parameters().items() if parameter not in added}
 
 
-def merged_weight(model: Model, parameter: Parameter, adapter: Adapter | TokenRows | None) -> np.ndarray:
+def merged_weight(model: Model, parameter: Parameter, adapter: Addition | None) -> np.ndarray:
     """A host copy. With an adapter it is wide, since rounding to 16 bits would drop much of a small change."""
     weight = model.backend.to_numpy(parameter.value)
     if adapter is None:
@@ -72,6 +91,8 @@ def merged_weight(model: Model, parameter: Parameter, adapter: Adapter | TokenRo
         weight[adapter.tokens] = model.backend.to_numpy(adapter.rows.value)
         return weight
     a, b = (model.backend.to_numpy(matrix.value) for matrix in (adapter.a, adapter.b))
+    if isinstance(adapter, ExpertAdapter):
+        return weight + adapter.scale * b @ a
     for ranks, columns, outputs in adapter.operands.pieces():
         weight[outputs] += (adapter.scale * b[:, columns].T) @ a[ranks]
     return weight

@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ..backends import Backend, choose_backend, choose_dtype
-from ..backends.operands import BFLOAT16, Array, Weight, accumulation_dtype
+from ..backends.operands import BFLOAT16, Array, Int8Weight, Weight, accumulation_dtype
 from ..checks import whole_number
+from .paging import AbsentWeight
 from .read_only import read_only
 from .tape import Pass
 from .tensor import Operand, Tensor
@@ -60,7 +63,10 @@ class Parameter(Operand):
             run.backend.add_to(run.gradient(self), dy)
             return ()
 
-        return run.record(backward, [], run.backend.widen(self.weight.value), learns=run.learns(self))[0]
+        value = self.weight.value.astype(
+            accumulation_dtype(run.dtype), copy=bool(run.pager and run.pager.moves_weights)
+        )
+        return run.record(backward, [], value, learns=run.learns(self))[0]
 
     def draw(self, rng: np.random.Generator) -> np.ndarray:
         if not self.std:
@@ -69,6 +75,25 @@ class Parameter(Operand):
         values *= self.std
         values += self.mean
         return values
+
+
+def _random_start(parameters: dict[str, Parameter], seed: int) -> WeightSource:
+    """The values that one generator gives when all parameters draw from it in turn, read in any order."""
+    drawing = [name for name, parameter in parameters.items() if parameter.std]
+    states = [np.random.default_rng(seed).bit_generator.state]
+
+    def draw(name: str, shape: tuple[int, ...]) -> np.ndarray:
+        rng = np.random.default_rng(seed)
+        if not parameters[name].std:
+            return parameters[name].draw(rng)
+        turn = drawing.index(name)
+        for i in range(min(turn, len(states) - 1), turn + 1):
+            rng.bit_generator.state = states[i]
+            values = parameters[drawing[i]].draw(rng)
+            states[i + 1 : i + 2] = [rng.bit_generator.state]
+        return values
+
+    return draw
 
 
 def _walk[Found](name: str, value: object, kind: type[Found]) -> Iterator[tuple[str, Found]]:
@@ -109,6 +134,10 @@ class Module:
 class Model(Module):
     """A module on a backend, which a Trainer can train. A subclass creates its layers, then calls this __init__."""
 
+    has_absent_weights = False
+    shards: Any = None
+    """The Trainer's storage, while the weights are sharded over its processes."""
+
     def __init__(
         self,
         backend: str | Backend = "auto",
@@ -118,7 +147,9 @@ class Model(Module):
         weights: WeightSource | None = None,
         tiny: bool = False,
         quantize: str | None = None,
+        lazy: bool = False,
     ) -> None:
+        """With `lazy`, a matrix is drawn or read only when it is needed, so that a Trainer can keep a share of it."""
         if quantize not in (None, "int8"):
             raise ValueError(f'quantize must be "int8" or None, not {quantize!r}.')
         self.quantize = quantize
@@ -129,11 +160,43 @@ class Model(Module):
         self.float8 = precision == "float8"
         self.storage: object = None
         """Stands for the trainer whose flat buffer the parameters now lie in."""
-        rng = np.random.default_rng(self.seed)
+        source, self.has_absent_weights = weights or _random_start(self.parameters(), self.seed), lazy
+
+        def placed(name: str, parameter: Parameter) -> Weight:
+            with self.backend.active():
+                return self._placed(parameter, source(name, parameter.shape))
+
+        for name, parameter in self.parameters().items():
+            if lazy and parameter.is_matrix:
+                parameter.weight = AbsentWeight(
+                    parameter.shape, partial(lambda *key: placed(*key).value, name, parameter)
+                )
+            else:
+                parameter.weight = placed(name, parameter)
+
+    def gather_weights(self) -> None:
+        """Has this process hold every weight, as a pass outside a Trainer needs. If sharded, all processes call it."""
         with self.backend.active():
-            for name, parameter in self.parameters().items():
-                host = parameter.draw(rng) if weights is None else weights(name, parameter.shape)
-                parameter.weight = self._placed(parameter, host)
+            for parameter in self.parameters().values():
+                if isinstance(parameter.weight, AbsentWeight):
+                    parameter.weight = self._placed(parameter, self.backend.to_numpy(parameter.weight.value))
+                    self.storage = None
+        self.has_absent_weights, self.shards = False, None
+
+    def read_by_first_process(self) -> AbstractContextManager[bool]:
+        """Around code that reads weights, which is to run only where this gives True. See `PagedStorage.served`."""
+        return self.shards.served() if self.shards else nullcontext(True)
+
+    def replace_weight(self, parameter: Parameter, host: np.ndarray) -> None:
+        """Of a sharded matrix, only this process's share is kept."""
+        if isinstance(parameter.weight, AbsentWeight) and parameter.weight.write:
+            parameter.weight.write(host)
+        else:  # a trainer's recorded step holds the old address, and must notice
+            parameter.weight, self.storage = self._placed(parameter, host), None
+
+    def refuse_to_train_quantized(self) -> None:
+        if any(p.trainable and isinstance(p.weight, Int8Weight) for p in self.parameters().values()):
+            self.refuse_if_quantized("trained, except through an adapter")
 
     def _placed(self, parameter: Parameter, host: np.ndarray) -> Weight:
         if parameter.is_matrix and parameter.quantizable and self.quantize:
@@ -147,10 +210,7 @@ class Model(Module):
     def refuse_if_quantized(self, action: str) -> None:
         """`action` is a participle, such as "trained"."""
         if self.quantize:
-            raise ValueError(
-                f"A model with quantize={self.quantize!r} is for inference only, and cannot be {action}. "
-                "Load it without quantize."
-            )
+            raise ValueError(f"A model with quantize={self.quantize!r} cannot be {action}. Load it without quantize.")
 
     @property
     def precision(self) -> str:
@@ -182,9 +242,9 @@ class Model(Module):
         with self.backend.active():
             for name, parameter in parameters.items():
                 weight, array = parameter.weight, arrays[name]
-                if weight.value.dtype == BFLOAT16 and not np.array_equal(array.astype(BFLOAT16), array):
-                    # 16 bits no longer hold it. A trainer's recorded step holds its old address, and must notice.
-                    parameter.weight, self.storage = self._placed(parameter, array), None
+                absent = isinstance(weight, AbsentWeight)
+                if absent or (weight.value.dtype == BFLOAT16 and not np.array_equal(array.astype(BFLOAT16), array)):
+                    self.replace_weight(parameter, array)
                     continue
                 weight.value[...] = self.backend.asarray(array, weight.value.dtype)
                 if weight.rounded is not None and weight.rounded is not weight.value:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..backends.operands import Array, DType, Heads, NormRope, RouterLoss, Routing, accumulation_dtype
 from . import float8
-from .lora import Adapter
+from .lora import Adapter, ExpertAdapter
 from .module import Parameter
 from .tape import Pass
 from .tensor import Tensor, contiguous, lift, pass_of
@@ -266,10 +266,23 @@ def moe(
     k: int,
     renormalise: bool,
     loss: RouterLoss | None,
+    adapters: dict[str, ExpertAdapter] | None = None,
 ) -> Tensor:
     routing, gates = route(dense(x, router, wide=True), k, renormalise, loss)
     # Gating before the last matmul, not after, rides on SwiGLU's pass and leaves one array less to keep.
-    return expert_combine(swiglu(expert_dense(x, gate_up, routing), gates), down, routing)
+    if not adapters:
+        return expert_combine(swiglu(expert_dense(x, gate_up, routing), gates), down, routing)
+    # For rows that are sorted by expert already: each slot is a token of its own.
+    slots = x.run.backend.xp.arange(len(routing.tokens), dtype=routing.tokens.dtype)
+    in_place, first, second = (
+        replace(routing, tokens=slots, slots=slots[:, None]),
+        adapters["gate_up"],
+        adapters["down"],
+    )
+    added = expert_dense(first.scaled(expert_dense(x, first.a, routing)), first.b, in_place)
+    hidden = swiglu(expert_dense(x, gate_up, routing) + added, gates)
+    added = expert_combine(second.scaled(expert_dense(hidden, second.a, in_place)), second.b, routing)
+    return expert_combine(hidden, down, routing) + added
 
 
 def cross_entropy(logits: Tensor, targets: Array) -> Tensor:

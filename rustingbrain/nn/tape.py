@@ -13,6 +13,7 @@ from ..backends import Backend
 from ..backends.operands import Array, DType, Float8, Routing
 from ..backends.overrides import overwrites
 from ..backends.signatures import trusted
+from .paging import Pager
 from .tensor import Node, Tensor, contiguous, current_pass, fuses
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ class Pass:
     unwritten: set[Any] = field(default_factory=set)
     """The matrices whose gradients still hold what the last step left. The passes of a step share this set."""
     float8: "Float8State | None" = None
+    pager: Pager | None = None
     model: object = None
     """In a user's loss, the model that is being trained. Any other that the loss calls is a constant."""
     n_tokens: int = 0
@@ -73,6 +75,8 @@ class Pass:
         """For a backward kernel to add to, or None if the parameter is frozen."""
         gradient = self.gradients.get(parameter) if self.gradients else None
         if gradient is None:
+            if self.pager and self.gradients and parameter in self.gradients:
+                raise ValueError("With shard or 16-bit state, a block's matrix can be used only inside that block.")
             return self.stand_ins.get(parameter)
         if parameter in self.unwritten:
             self.unwritten.remove(parameter)
@@ -109,6 +113,20 @@ class Pass:
     def remember(self, backward: Backward, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor]) -> None:
         if self.gradients is not None:
             self._records.append((backward, [x.node if x else None for x in inputs], [y.node for y in outputs]))
+
+    def stage[Result](self, stage: int, function: Callable[..., Result], *arguments: Any) -> Result:
+        """function(*arguments), as the stage of this number: the pager hears of its forward and of its backward."""
+        if not (pager := self.pager):
+            return function(*arguments)
+        self._in_backward(partial(pager.hand_back, self, stage))
+        pager.fetch(stage)
+        result = function(*arguments)
+        self._in_backward(partial(pager.open_gradient, self, stage))
+        return result
+
+    def _in_backward(self, action: Callable[[], Any]) -> None:
+        if self.training:
+            self._records.append((lambda _: action() or (), [], [Node(gradient=True)]))
 
     def recomputed(self, function: Callable[..., Sequence[Tensor]], *arguments: Any) -> list[Tensor]:
         """function(*arguments), recorded as one operation whose backward runs it again, with the same dropout."""

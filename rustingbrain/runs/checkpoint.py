@@ -5,7 +5,7 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import fields
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
@@ -49,8 +49,7 @@ def _replace_weights(lm: "TransformerLm", parameters: dict[str, Any], read: Call
     """One parameter at a time, so that the host never holds a second copy of the model."""
     with lm.backend.active():
         for name, parameter in parameters.items():
-            parameter.weight = lm._placed(parameter, read(name, parameter.shape))
-    lm.storage = None
+            lm.replace_weight(parameter, read(name, parameter.shape))
 
 
 def restore_optimizer(trainer: Trainer, checkpoint: Path) -> None:
@@ -128,9 +127,10 @@ class Checkpointer:
     def begin(self) -> None:
         """Records the settings, and prepares the run's folder."""
         lm, run, folder = self.lm, self.run, self.run.folder
-        if folder:
-            if run.record.replaces is None:
+        with lm.read_by_first_process():
+            if folder and run.record.replaces is None:
                 self._adopt_unrecorded_model(folder)
+        if folder:
             run_format.begin(folder, run.record, afresh=not run.checkpoint)
             own_base = folder / checkpoints.FOLDER / checkpoints.BASE
             if lm.adapter_config and lm.source is None and not own_base.exists():
@@ -158,10 +158,17 @@ class Checkpointer:
         self.last_loss = val_loss if val_loss is not None and math.isfinite(val_loss) else None
         if self.run.out is None:
             return
-        state = (tensor for _, tensor in trainer.state())
-        if folder:
-            # A run that goes on may find room next time, and one that has ended needs what there is for its model.
-            with _warning_if_unwritable(f"No checkpoint at step {history.steps:,}", fatal=history.interrupted > 0):
+        reading = ExitStack()
+
+        def pieces() -> Iterator[np.ndarray]:
+            reading.close()  # the weights have been written
+            yield from (piece for _, piece in trainer.state_pieces())
+
+        state, failure = pieces(), f"No checkpoint at step {history.steps:,}"
+        # A run that goes on may find room next time, and one that has ended needs what there is for its model.
+        with reading, _warning_if_unwritable(failure, fatal=history.interrupted > 0):
+            reading.enter_context(self.lm.read_by_first_process())
+            if folder:
                 progress = self._facts | {"val_loss": self.last_loss}
                 layout = trainer.state_layout()
                 checkpoints.write(folder, history.steps, progress, vars(history), self._write_weights, layout, state)
@@ -178,11 +185,14 @@ class Checkpointer:
         if not val_loss < self._best.val_loss or not (self._is_small or repeats_data or self.config.patience):
             return
         best = None
-        with _warning_if_unwritable(f"The weights of step {history.steps:,} were not kept"):
+        with (
+            _warning_if_unwritable(f"The weights of step {history.steps:,} were not kept"),
+            self.lm.read_by_first_process(),
+        ):
             if run.folder:
                 checkpoints.write_best(run.folder, history.steps, val_loss, self._write_weights)
                 best = checkpoints.best(run.folder)
-            elif run.out is None and self._returns_to_best:
+            elif run.out is None and self._returns_to_best and not self.lm.shards:
                 self._copy_to_temporary_file()
                 best = checkpoints.Ranked(val_loss, history.steps, None)
         everyone = run.world.gather_all(best)
@@ -225,8 +235,9 @@ class Checkpointer:
     def save_result(self) -> None:
         """The finished model. If another has been saved into the run's folder meanwhile, it goes beside that."""
         run = self.run
-        if run.folder:
-            run.out = run_format.finish(run.folder, run.record, self._write_result)
+        with self.lm.read_by_first_process():
+            if run.folder:
+                run.out = run_format.finish(run.folder, run.record, self._write_result)
         run.out = run.world.broadcast(run.out)
 
     def count_tokens(self) -> None:
@@ -245,7 +256,7 @@ class Checkpointer:
             adapter_format.save(folder, lm, lm.adapter_config, base, True, lm.tokenizer, self._base_digest)
         else:
             self.count_tokens()
-            lm.save(folder, overwrite=True)
+            lm_format.save(folder, lm, lm.tokenizer, overwrite=True, matrices=self.config.state)
 
     def _write_result(self, folder: Path) -> None:
         """An adapter stands alone only if its base is stored outside the run."""

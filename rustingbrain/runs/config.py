@@ -72,7 +72,9 @@ class RunConfig:
     lr: Annotated[float | None, "The peak learning rate; by default it follows the model's width."] = None
     weight_decay: Annotated[float | None, "Of matrices; 0.1 by default."] = None
     clip_norm: Annotated[float | None, "The gradient's largest norm; 1 by default."] = 1.0
-    moments: Annotated[str, "float32, or bfloat16 to halve the optimiser's memory."] = "float32"
+    moments: Annotated[str | None, "float32, or bfloat16 to halve the optimiser's memory; as the state."] = None
+    state: Annotated[str | None, "float32, or bfloat16 for 16-bit weights and gradients; planned by default."] = None
+    shard: Annotated[bool | None, "Each process keeps only its share of the model; planned by default."] = None
     schedule: Annotated[Any, "cosine (AdamW's default), or wsd (Muon's): stay, and fall over the last 60%."] = None
     warmup: Annotated[int | None, "Steps of warm-up; by default 15% of the run, 2% with Muon, at most 1000."] = None
     micro_batch_size: Annotated[int | None, "Sequences at a time (gradient accumulation); planned by default."] = None
@@ -99,7 +101,7 @@ class RunConfig:
     encoding: Annotated[str, "Of the text files; utf-8 by default."] = "utf-8"
 
     # The model.
-    preset: Annotated[str, "tiny (the default), small, base, medium, large, xl, moe or moe-large."] = "tiny"
+    preset: Annotated[str, "tiny (the default), small, base, medium, large, xl, 7b, moe or moe-large."] = "tiny"
     architecture: Mapping[str, Any] = field(default_factory=dict)
     """Fields of LmConfig, which override the preset's."""
     model: str | None = None
@@ -113,7 +115,8 @@ class RunConfig:
     lora: Annotated[bool, "Train an adapter (the default), or with --full all weights."] = False
     rank: Annotated[int, f"Of the adapter; {LORA_RANK} by default."] = LORA_RANK
     alpha: Annotated[float | None, "Scales the adapter by alpha / rank; twice the rank by default."] = None
-    targets: Annotated[Any, "The projections to adapt, such as q_proj,v_proj."] = None
+    targets: Annotated[Any, "The projections to adapt, such as q_proj,v_proj or experts."] = None
+    quantize: Annotated[str | None, "int8 holds the frozen weights under an adapter in 8 bits."] = None
     merge: Annotated[bool, "Save a whole model with the adapter merged in."] = False
 
     # Facts about the run's start, which a resumed run must not derive anew.
@@ -139,11 +142,13 @@ class RunConfig:
         whole_number("batch_size", self.batch_size, most=MAX_STEP_TOKENS // (self.seq_len or 1))
         number("save_minutes", self.save_minutes)
         number("val_fraction", self.val_fraction, zero=True, below=1)
-        one_of("moments", self.moments, ("float32", "bfloat16"))
+        for name in ("moments", "state"):
+            if getattr(self, name) is not None:
+                one_of(name, getattr(self, name), ("float32", "bfloat16"))
         for name in ("encoding", "text_field", "chat_template"):
             if not isinstance(value := getattr(self, name), str) and (value is not None or name == "encoding"):
                 raise ValueError(f"{name} must be a name, not {value!r}.")
-        for name, flag in {"lora": self.lora, "merge": self.merge}.items():
+        for name, flag in {"lora": self.lora, "merge": self.merge, "shard": self.shard or False}.items():
             if flag not in (True, False):
                 raise ValueError(f"{name} must be true or false, not {flag!r}.")
         self.make_optimizer()
@@ -241,8 +246,8 @@ class RunConfig:
         """What the memory plan needs to know, for batches of this shape."""
         from ..training.memory_plan import StepSettings
 
-        choices = self.micro_batch_size, self.recompute
-        return StepSettings(*shape, self.make_optimizer(), self.moments, *choices, self.precision == "float8")
+        choices = self.micro_batch_size, self.recompute, self.precision == "float8", self.state, self.shard
+        return StepSettings(shape[0], shape[1], self.make_optimizer(), self.moments, *choices)
 
 
 def resolve(config: RunConfig, model: LmConfig, data: "TrainingData | None" = None) -> RunConfig:

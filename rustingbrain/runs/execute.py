@@ -33,15 +33,16 @@ def execute(lm: "TransformerLm", data: TrainingData, run: Run) -> History:
     if config.patience and data.validation is None:
         raise ValueError("patience needs data to validate on, and none is held out.")
     config = resolve(config, lm.config, data)
-    run.record.settings = flattened(config)
 
     history, progress = read_progress(run.checkpoint, data, config) if run.checkpoint else (History(), {})
     machine = {"backend": lm.backend.name, "precision": lm.precision, "processes": world.size}
     # The same micro-batches give the same bits.
     max_micro_batch = progress.get("micro_batch_size") if progress.get("machine") == machine else None
     plan = plan_memory(lm, lm.backend, lm.dtype, config.step_settings(data.shape), world, max_micro_batch)
+    config = replace(config, state=plan.state, moments=config.moments or plan.state)
+    run.record.settings = flattened(config)
     lm.tokenizer = data.tokenizer
-    if run.checkpoint:
+    if run.checkpoint and (lm.adapter_config or not plan.shard):
         restore(lm, run.checkpoint)
     base_digest = adapter_base.digest(lm) if lm.adapter_config and run.folder else ""
     _settle_source(lm, run, config, base_digest)
@@ -99,10 +100,14 @@ def _train(
         micro_batch_size=plan.micro_batch_size,
         recompute=plan.recompute,
         moments=config.moments,
+        state=plan.state,
+        shard=plan.shard,
         world=run.world,
     )
     trainer.steps = config.first_step
     if run.checkpoint:
+        if plan.shard and not lm.adapter_config:  # only now is there a place for this process's share
+            restore(lm, run.checkpoint)
         restore_optimizer(trainer, run.checkpoint)
         if run.progress:
             say(f"Resuming after step {history.steps:,}")

@@ -41,9 +41,16 @@ def split_data(data: Any) -> tuple[list[Any], list[Any] | None]:
 
 
 def check_settings(given: Settings) -> None:
-    unused = [name for name in (*ADAPTER, "merge") if given.get(name)]
+    unused = [name for name in (*ADAPTER, "merge", "quantize") if given.get(name)]
     if unused and not given.get("lora", True):
         raise ValueError(f"--{unused[0]} is for an adapter, and --full (lora=False) trains the weights themselves.")
+
+
+def _check_quantized(lm: "TransformerLm", run: Run) -> None:
+    if run.config.merge or not run.config.lora:
+        lm.refuse_if_quantized("trained whole, or merged in the run (rustingbrain merge does that afterwards)")
+    if run.config.quantize not in (None, lm.quantize):
+        raise ValueError("quantize is for a model that finetune opens; this one is open already.")
 
 
 def open_start(run: Run, load: Callable[..., "TransformerLm"]) -> "TransformerLm":
@@ -58,6 +65,8 @@ def open_start(run: Run, load: Callable[..., "TransformerLm"]) -> "TransformerLm
     if precision == "auto" and not config.lora:  # a run and its resumption open different folders, and must agree
         precision = choose_dtype(choose_backend(backend, threads)[0], precision).name
     options: dict[str, Any] = dict(backend=backend, precision=precision, seed=config.seed, threads=threads)
+    # Whether the model will be sharded is not known yet, and it may be too large for one process.
+    options |= dict(quantize=config.quantize, lazy=run.world.size > 1 and not config.lora)
     if not checkpoint:
         return load(config.model, **options)
 
@@ -78,7 +87,7 @@ def open_start(run: Run, load: Callable[..., "TransformerLm"]) -> "TransformerLm
 
 def tune(lm: "TransformerLm", records: list[Any] | None, run: Run, opened_here: bool) -> tuple[History, dict[str, int]]:
     """Trains on `records`, or else on the run's files. Returns the history and the counts of examples."""
-    lm.refuse_if_quantized("fine-tuned")
+    _check_quantized(lm, run)
     lm.config.checked_seq_len(run.config.seq_len)
     if not run.checkpoint:
         run.config = replace(run.config, seed=run.record.given.get("seed", lm.seed), n_shares=run.world.size)

@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..backends import Backend, choose_backend, choose_dtype
+from ..backends.planned import PlannedGpu
 from ..data.corpus.given import are_token_files
 from ..data.corpus.prepare import Corpus
 from ..data.tokenizer import N_BYTES, Tokenizer
 from ..formats import lm as lm_format
 from ..models.config import LmConfig
 from ..models.transformer import Layers
+from ..training.distributed import PlannedWorld
 from ..training.memory_plan import MemoryPlan, plan_memory
 from .config import RunConfig, resolve
 from .execute import execute
@@ -42,9 +44,10 @@ def build_model(run: Run, model_class: "type[TransformerLm]") -> tuple["Transfor
     corpus = read_text(run, shape)
     if not run.checkpoint and corpus.tokenizer:
         shape = _with_vocabulary(shape, corpus.tokenizer.vocab_size, run)
-    _plan(run, shape, backend)
+    memory = _plan(run, shape, backend)[1]
     unused_weights = (lambda name, size: np.zeros(size, np.float32)) if run.checkpoint else None
-    lm = model_class(shape, backend, config.precision, config.seed, weights=unused_weights)
+    lazy = memory.shard or memory.state == "bfloat16"
+    lm = model_class(shape, backend, config.precision, config.seed, weights=unused_weights, lazy=lazy)
     lm.backend_reason = reason
     return lm, corpus
 
@@ -80,12 +83,18 @@ def sample(lm: "TransformerLm", corpus: Corpus, prompt: str | None) -> str:
     return prompt + lm.generate(prompt, SAMPLE_TOKENS, temperature=0.7, top_k=40, seed=lm.seed)
 
 
-def dry_run(run: Run) -> dict[str, Any]:
-    """What `rb.plan` returns."""
+def dry_run(run: Run, gpu_memory: int | None, processes: int | None) -> dict[str, Any]:
+    """What `rb.plan` returns: for this machine and launch, or for others."""
     shape, tokenizer = run.config.model_config(), run.config.tokenizer
     if not run.checkpoint and tokenizer not in (None, "bpe"):
         shape = _with_vocabulary(shape, _tokenizer_size(tokenizer), run)
-    backend = choose_backend(*run.world.placement(run.config.backend, run.config.threads))[0]
+    backend: Backend
+    if gpu_memory is None:
+        backend = choose_backend(*run.world.placement(run.config.backend, run.config.threads))[0]
+    else:
+        backend = PlannedGpu(gpu_memory)
+    if processes is not None:
+        run = replace(run, world=PlannedWorld(processes))
     config, memory = _plan(run, shape, backend)
     layers = Layers(shape)
     return {
@@ -98,6 +107,8 @@ def dry_run(run: Run) -> dict[str, Any]:
         "tokens_per_step": config.batch_size * config.text_seq_len(shape),
         "micro_batch_size": memory.micro_batch_size,
         "recompute": memory.recompute,
+        "state": memory.state,
+        "shard": memory.shard,
         "memory": memory.parts,
         "peak_bytes": memory.peak,
         "available_bytes": memory.available,

@@ -111,6 +111,7 @@ def _resumed_kind(kind: Kind, record: Record, out: Path, checkpoint: Path | None
 
 def _resumed_settings(record: Record, given: Settings, out: Path) -> Settings:
     """The stored settings with the changes that a resumed run allows. It updates `record.given` as well."""
+    record.settings["state"] = record.settings.get("state") or "float32"  # version 0.1.0 had no other
     for name, value in given.items():
         stored = record.settings.get(name)
         if name not in CHANGEABLE and plain(value) not in (stored, record.given.get(name, stored)):

@@ -24,14 +24,23 @@ ARCHITECTURE = ("preset", *(field.name for field in fields(LmConfig)))
 PLACEMENT = ("backend", "precision", "threads")
 ADAPTER = ("rank", "alpha", "targets")
 _NOT_FOR: dict[Kind, tuple[str, ...]] = {
-    "train": ("lora", *ADAPTER, "merge", "chat_template"),
-    "fit": (*ARCHITECTURE, "seed", *PLACEMENT, "lora", *ADAPTER, "chat_template"),  # the model has these
+    "train": ("lora", *ADAPTER, "merge", "quantize", "chat_template"),
+    "fit": (*ARCHITECTURE, "seed", *PLACEMENT, "lora", *ADAPTER, "quantize", "chat_template"),  # the model has these
     "finetune": (*ARCHITECTURE, "tokenizer"),
 }
 NAMES = {kind: [name for name in SCHEMA if name not in excluded] for kind, excluded in _NOT_FOR.items()}
 """The settings of each entry point."""
 
-STEP_SETTINGS = (*ARCHITECTURE, "batch_size", "seq_len", "optimizer", "moments", "micro_batch_size", "recompute")
+STEP_SETTINGS = (
+    *ARCHITECTURE,
+    "batch_size",
+    "seq_len",
+    "optimizer",
+    "moments",
+    "state",
+    "micro_batch_size",
+    "recompute",
+)
 """Those of `train` that decide how long a step takes, which `bench` takes too."""
 
 CHAT_TEMPLATES = ("default", "chatml")
@@ -39,7 +48,7 @@ PATHS = ("text", "val")
 CHANGEABLE = (
     *BUDGETS,
     *PLACEMENT,
-    *("micro_batch_size", "recompute", "save_every", "save_minutes", "keep", "val_every", "patience"),
+    *("micro_batch_size", "recompute", "shard", "save_every", "save_minutes", "keep", "val_every", "patience"),
     *PATHS,  # files may move; the data's fingerprint says whether they are still the same
     "chat_template",  # the fingerprint covers it too
     "model",  # so may an adapter's base, which its digest identifies

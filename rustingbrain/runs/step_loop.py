@@ -177,9 +177,11 @@ class StepLoop:
     def log(self, validated: bool) -> None:
         model, data = self.trainer.model, self.data
         has_experts = model.config.n_experts and not self.config.loss  # type: ignore[attr-defined]
-        if has_experts and self.trainer.world.rank == 0 and (validated or self.steps % EXPERT_LOAD_STEPS == 0):
+        takes_part = self.trainer.world.rank == 0 or self.trainer.sharded
+        if has_experts and takes_part and (validated or self.steps % EXPERT_LOAD_STEPS == 0):
             inputs, targets = data.validation(EXPERT_LOAD_TOKENS) if data.validation else data.batch(0)
-            self._line["expert_load"] = expert_load(model, inputs, targets, EXPERT_LOAD_TOKENS)
+            with self.trainer.paging() as pager:
+                self._line["expert_load"] = expert_load(model, inputs, targets, EXPERT_LOAD_TOKENS, pager)
         self.logger.write(self.history, [line for _, line in self.pending])
         self.pending.clear()
         self._logged_at = self.history.seconds

@@ -129,6 +129,17 @@ class World:
         os._exit(1)  # MPI may not be called from this thread; the launcher sees the exit, and stops the others
 
 
+class PlannedWorld(World):
+    """The first of so many processes that do not exist, for a memory plan."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size = self.local_size = size
+
+    def gather_all[T](self, value: T) -> list[T]:
+        return [value] * self.size
+
+
 @cache
 def _everyone() -> World:
     from mpi4py import MPI

@@ -62,12 +62,21 @@ class Layout:
             if orthogonalised(parameter):
                 matrices += _matrices(parameter, self.starts[parameter])
                 n_hidden = self.size
+        self.size = max(self.size, ALIGNMENT)  # no buffer is empty
         blocks = (self.size - n_hidden) // ALIGNMENT
         cuts = [n_hidden + blocks * rank // n_processes * ALIGNMENT for rank in range(n_processes + 1)]
         self.spans = [
             *_share_out(matrices, n_hidden, n_processes),
             *(Span(rank, start, stop) for rank, (start, stop) in enumerate(pairwise(cuts)) if stop > start),
         ]
+
+    def crossings(self, parameter: Parameter) -> Iterator[tuple[Span, slice, slice]]:
+        """Each span that has some of the parameter's elements, and where those lie in the parameter and in the span."""
+        start = self.starts[parameter]
+        for span in self.spans:
+            first, last = max(start, span.start), min(start + parameter.size, span.stop)
+            if first < last:
+                yield span, slice(first - start, last - start), slice(first - span.start, last - span.start)
 
 
 def _matrices(parameter: Parameter, start: int) -> list[Matrix]:
@@ -97,8 +106,6 @@ class FlatStorage:
 
     def __init__(self, model: Model, layout: Layout) -> None:
         self.model, self._starts = model, layout.starts
-        if not layout.size:
-            raise ValueError("The model has no trainable parameter.")
         values, gradients = (model.backend.zeros((layout.size,), accumulation_dtype(model.dtype)) for _ in range(2))
         rounded, overwritten = model.backend.rounded(values, model.dtype), model.backend.overwrites_gradients
         self.flat = Flat(values, gradients, rounded, layout.n_decayed, overwritten=overwritten)
@@ -126,7 +133,3 @@ class FlatStorage:
             flat.rounded[...] = flat.values
         self.model.storage = self._token
         return True
-
-    def mark_updated(self) -> None:
-        for parameter in self._starts:
-            parameter.weight.layouts.clear()

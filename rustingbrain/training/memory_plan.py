@@ -1,21 +1,28 @@
-"""Counts a run's memory before its first step, and picks the micro-batch and the recomputation that fit."""
+"""Counts a run's memory before its first step, and picks the micro-batch, recomputation and storage that fit."""
 
 import math
+import operator
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from ..backends import Backend
 from ..backends.footprint import Shape
-from ..backends.operands import DType, accumulation_dtype
+from ..backends.operands import BFLOAT16, DType, accumulation_dtype
 from ..models.transformer import BATCH_ROWS, Layers
 from ..nn import Model, Parameter
 from ..nn.float8 import takes_float8
 from .distributed import World
-from .optimizers import Optimizer
-from .updater import optimizer_bytes
+from .flat_buffers import Layout, Span
+from .optimizers import Muon, Optimizer
+from .stages import buffer_sizes, can_be_narrow, distinct, stage_units
+from .updater import moment_dtype
 
 HEADROOM = 0.95
 """A plan takes at most this share of what is available."""
+PROCESS_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256)
+"""Those that a refusal tries."""
+CHOICES = ("micro_batch_size", "recompute", "moments", "state", "shard")
 
 
 def size(n_bytes: float) -> str:
@@ -29,10 +36,12 @@ class StepSettings:
     batch_size: int
     seq_len: int
     optimizer: Optimizer
-    moments: str = "float32"
+    moments: str | None = None
     micro_batch_size: int | None = None
     recompute: int | None = None
     float8: bool = False
+    state: str | None = None
+    shard: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -45,16 +54,23 @@ class MemoryPlan:
     parts: dict[str, int]
     """Bytes, by what they hold."""
     available: int
+    state: str = "float32"
+    shard: bool = False
 
     @property
     def peak(self) -> int:
         return sum(self.parts.values())
 
     def summary(self) -> str:
-        recomputed = f", {self.recompute} blocks recomputed" * bool(self.recompute)
-        return (
-            f"Memory {size(self.peak)} of {size(self.available)}: micro-batches of {self.micro_batch_size}{recomputed}"
-        )
+        choices = [f"micro-batches of {self.micro_batch_size}"]
+        choices += [f"{self.recompute} blocks recomputed"] if self.recompute else []
+        choices += ["sharded (--shard)"] if self.shard else []
+        choices += ["16-bit state (--state bfloat16)"] if self.state == "bfloat16" else []
+        return f"Memory {size(self.peak)} of {size(self.available)}: {', '.join(choices)}"
+
+    @property
+    def fits(self) -> bool:
+        return self.peak <= HEADROOM * self.available
 
     def itemised(self) -> str:
         return ", ".join(f"{name} {size(n_bytes)}" for name, n_bytes in self.parts.items())
@@ -67,25 +83,44 @@ def plan_memory(
 
     `model` need not be built. Activations are counted for the standard block.
     """
-    count, footprint = _Count(model, backend, dtype, settings, world), backend.footprint
-    built = count.fixed["weights"] if isinstance(model, Model) else 0
+    footprint = backend.footprint
+    built = sum(p.weight.nbytes for p in model.parameters().values()) if isinstance(model, Model) else 0
     free, held = footprint.free(world.local_size), footprint.held()
     runtime, available = max(footprint.runtime, held - built), min(world.gather_all(free + held))
-    for micro_batch_size, recompute in _choices(count, backend, settings, most):
-        parts = count.fixed | count.of_step(micro_batch_size, recompute) | {"runtime": runtime}
-        plan = MemoryPlan(micro_batch_size, recompute, parts, available)
-        if plan.peak <= HEADROOM * available:
-            return plan
-    cures = ["a smaller model or --seq-len", "more processes, which share the optimiser's state"]
-    cures += ["--moments bfloat16"] * (settings.moments != "bfloat16")
-    cures += ["leaving --micro-batch-size and --recompute to the plan"] * (
-        settings.micro_batch_size is not None or settings.recompute is not None
-    )
+    runtime = max(world.gather_all(runtime))  # all must choose alike
+
+    def best(n_processes: int) -> MemoryPlan:
+        """Or else the smallest."""
+        for stored in _ways_to_store(settings, backend, dtype, n_processes):
+            count = _Count(model, backend, dtype, stored, n_processes)
+            for rows, depth in _choices(count, backend, stored, most):
+                parts = count.fixed | count.of_step(rows, depth) | {"runtime": runtime}
+                if (plan := MemoryPlan(rows, depth, parts, available, str(stored.state), bool(stored.shard))).fits:
+                    return plan
+        return plan
+
+    if (plan := best(world.size)).fits:
+        return plan
+    cures = ["a smaller model or --seq-len"]
+    if enough := next((n for n in PROCESS_COUNTS if n > world.size and best(n).fits), None):
+        what = (
+            "cards like this one" if backend.name in ("cuda", "cupy") else "processes that each have this much memory"
+        )
+        cures.insert(0, f"{enough} {what}, which would do")
+    given = [name for name in CHOICES if getattr(settings, name) is not None]
+    cures += [f"leaving {', '.join('--' + name.replace('_', '-') for name in given)} to the plan"] if given else []
     raise MemoryError(
         f"Training {model.n_parameters:,} parameters needs {size(plan.peak)}, and {size(HEADROOM * available)} can be "
-        f"had, with micro-batches of {plan.micro_batch_size} and {plan.recompute} blocks recomputed: "
-        f"{plan.itemised()}. Try {'; or '.join(cures)}."
+        f"had, with {plan.summary().partition(': ')[2]}: {plan.itemised()}. Try {'; or '.join(cures)}."
     )
+
+
+def _ways_to_store(settings: StepSettings, backend: Backend, dtype: DType, n_processes: int) -> list[StepSettings]:
+    """Sharding comes before 16-bit state, because it leaves the result as it is."""
+    possible = ["float32", "bfloat16"] if can_be_narrow(backend, dtype) else ["float32"]
+    states = [settings.state] if settings.state else possible
+    shards = [False] if n_processes == 1 else [False, True] if settings.shard is None else [settings.shard]
+    return [replace(settings, state=state, shard=shard) for state in states for shard in shards]
 
 
 def _choices(count: "_Count", backend: Backend, settings: StepSettings, most: int | None) -> Iterator[tuple[int, int]]:
@@ -104,21 +139,51 @@ def _choices(count: "_Count", backend: Backend, settings: StepSettings, most: in
 class _Count:
     """Allocators reuse a block only for an array of about its size, so temporaries of different shapes add up."""
 
-    def __init__(self, model: Layers, backend: Backend, dtype: DType, settings: StepSettings, world: World) -> None:
+    def __init__(self, model: Layers, backend: Backend, dtype: DType, settings: StepSettings, n_processes: int) -> None:
         self.config, self.backend, self.dtype, self.seq_len = model.config, backend, dtype, settings.seq_len
-        self.share = math.ceil(settings.batch_size / world.size)
+        self.share, self.sharded = math.ceil(settings.batch_size / n_processes), bool(settings.shard)
         parameters, wide, self.head = model.parameters().values(), accumulation_dtype(dtype), model.head.weight
-        self.stored = {p: wide if p.trainable or not isinstance(model, Model) else p.value.dtype for p in parameters}
         self.matrices = [p for p in parameters if p.is_matrix and p not in (model.embedding.weight, self.head)]
-        trainable, optimizer = [p for p in parameters if p.trainable], settings.optimizer
-        copies = sum(backend.footprint.rounded(p.shape, dtype) for p in parameters if self.stored[p] == wide)
+        narrow, muon = settings.state == "bfloat16", isinstance(settings.optimizer, Muon)
+        stages = stage_units(model, muon, n_processes) if narrow or self.sharded else []
+        layouts = [unit.layout for unit in distinct(stages)]
+        self.paged = {p for layout in layouts for p in layout.starts}
+        flat = Layout((p for p in parameters if p not in self.paged), muon, n_processes)
+        state = BFLOAT16 if narrow else wide
+
+        self.stored, weights = dict.fromkeys(self.paged, state), 0
+        for p in parameters:
+            if not p.trainable and isinstance(model, Model):
+                self.stored[p] = wide if p.weight.nbytes >= p.size * wide.itemsize else BFLOAT16
+                weights += p.weight.nbytes
+            elif p not in self.paged:
+                self.stored[p] = wide
+                weights += p.size * wide.itemsize + backend.footprint.rounded(p.shape, dtype)
         if settings.float8 or getattr(model, "float8", False):  # 8-bit codes, and their transpose
-            copies += sum(2 * p.size for p in parameters if takes_float8(p))
+            weights += sum(2 * p.size for p in parameters if takes_float8(p))
+
+        paged_spans = [span for layout in layouts for span in layout.spans]
+        own = max(sum(s.stop - s.start for s in paged_spans if s.owner == rank) for rank in range(n_processes))
         self.fixed = {
-            "weights": sum(p.size * self.stored[p].itemsize for p in parameters) + copies,
-            "gradients": sum(p.size for p in trainable) * wide.itemsize,
-            "optimiser": optimizer_bytes(trainable, optimizer, settings.moments, dtype, world.size, backend),
+            "weights": weights + (own if self.sharded else sum(layout.size for layout in layouts)) * state.itemsize,
+            "gradients": flat.size * wide.itemsize + own * state.itemsize,
+            "optimiser": self._optimizer_bytes([*flat.spans, *paged_spans], settings, n_processes),
         }
+        if layouts:
+            n_gathered, n_wide = buffer_sizes(stages, narrow, self.sharded, n_processes > 1)
+            self.fixed["buffers"] = n_gathered * min(state.itemsize, dtype.itemsize) + n_wide * wide.itemsize
+
+    def _optimizer_bytes(self, spans: list[Span], settings: StepSettings, n_processes: int) -> int:
+        """The moments and the update's scratch, in the process that needs the most."""
+        itemsize = moment_dtype(settings.moments, str(settings.state), self.dtype).itemsize
+        moments, largest, stacks = [0] * n_processes, [0] * n_processes, [set[Any]() for _ in range(n_processes)]
+        for span in spans:
+            n = span.stop - span.start
+            moments[span.owner] += n * itemsize * len(settings.optimizer.moments(bool(span.matrices)))
+            stacks[span.owner] |= {(len(starts), *shape) for shape, starts in span.stacks()}
+            largest[span.owner] = max(largest[span.owner], n)
+        scratch = (self.backend.update_bytes(n, shapes, self.dtype) for n, shapes in zip(largest, stacks, strict=True))
+        return max(map(operator.add, moments, scratch))
 
     def of_step(self, micro_batch_size: int, recompute: int) -> dict[str, int]:
         config, rows = self.config, micro_batch_size * self.seq_len
@@ -129,6 +194,7 @@ class _Count:
         directions = 2 if micro_batch_size < self.share else recompute / config.n_layers
         scratch = self._scratch(rows, backward=True) + round(directions * self._forms(self.matrices, rows, True))
         validated = max(1, BATCH_ROWS // self.seq_len) * self.seq_len
+        validated = min(validated, rows) if self.paged else validated
         validation = self._scratch(validated, backward=False) + self._forms(self.matrices, validated, False)
         return {"activations": activations, "scratch": scratch, "validation": validation}
 
@@ -153,6 +219,7 @@ class _Count:
 
     def _forms(self, matrices: list[Parameter], rows: int, in_step: bool) -> int:
         form = self.backend.footprint.form
+        matrices = [p for p in matrices if not (self.sharded and p in self.paged)]
         return sum(form(p.shape, self._rows(p.shape, rows), self.dtype, self.stored[p], in_step) for p in matrices)
 
     def _scratch(self, rows: int, backward: bool) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..backends.operands import BFLOAT16, Array, accumulation_dtype
 from ..nn import Model, Pass, Tensor
+from ..nn.paging import Pager
 
 
 @dataclass(frozen=True)
@@ -54,13 +55,13 @@ class OwnLoss:
         losses[...] = run.backend.widen(y.data) * factor
         y.node.gradient = factor.astype(y.dtype, copy=False)
 
-    def total(self, batch: tuple[np.ndarray, ...], size: int) -> tuple[float, int]:
+    def total(self, batch: tuple[np.ndarray, ...], size: int, pager: Pager | None = None) -> tuple[float, int]:
         """The summed loss of a checked batch, `size` rows at a time, and the tokens that went through the model."""
         backend, total, n_tokens = self.model.backend, 0.0, 0
         with backend.active():
             for start in range(0, len(batch[0]), size):
                 arrays = [backend.asarray(x[start : start + size]) for x in batch]
-                run = Pass(backend, self.model.dtype)
+                run = Pass(backend, self.model.dtype, pager=pager)
                 losses = backend.empty((len(arrays[0]),), accumulation_dtype(run.dtype))
                 self.loss(run, *arrays, losses)
                 total += float(backend.to_numpy(losses).sum(dtype=np.float64))

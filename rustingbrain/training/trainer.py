@@ -1,30 +1,34 @@
 """The training step, written once for every model and backend."""
 
+import math
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, NoReturn
+from itertools import groupby
+from typing import Any, NoReturn, cast
 
 import numpy as np
 
 from ..backends import Backend
 from ..backends.operands import Array, DType, Status, accumulation_dtype
 from ..backends.signatures import checked_once
-from ..checks import number, whole_number
+from ..checks import number, one_of, whole_number
 from ..models import miniature
-from ..models.transformer import Transformer
-from ..nn import Model, Pass, Tensor
+from ..models.transformer import BATCH_ROWS, Transformer
+from ..nn import Model, Tensor
 from ..nn.float8 import Float8State
+from ..nn.paging import Pager
 from .distributed import World
 from .evaluation import total_loss
 from .flat_buffers import FlatStorage, Layout
 from .optimizers import AdamW, Muon, Optimizer
 from .own_loss import OwnLoss
+from .passes import LossFunction, Passes
 from .schedules import Schedule
-from .updater import Read, Updater
-
-LossFunction = Callable[..., None]
+from .sharding import PagedStorage
+from .stages import can_be_narrow, stage_units
+from .updater import Read, Updater, moment_dtype
 
 
 class Loss:
@@ -50,11 +54,13 @@ class Trainer:
     rounding only. So many blocks as `recompute` keep no activations, and run twice instead.
     The whole gradient is clipped to `clip_norm`, unless that is None. `schedule` maps the step to a
     multiple of the optimiser's learning rate. `moments="bfloat16"` halves the optimiser's memory.
+    `state="bfloat16"` keeps a language model's matrices, their gradients and by default their moments in 16 bits.
 
     `loss(model, *arrays)` replaces the model's own loss. It gets a step's arrays, cut along their first axis into
     micro-batches, and returns a Tensor with one loss a row. The step minimises their mean.
 
     In a `world` of several processes, each makes the same calls with the same whole batches, and computes its share.
+    With `shard`, each also keeps only its share of the matrices and their gradients.
     """
 
     def __init__(
@@ -67,10 +73,12 @@ class Trainer:
         micro_batch_size: int | None = None,
         recompute: int = 0,
         schedule: Schedule | None = None,
-        moments: str = "float32",
+        moments: str | None = None,
+        state: str = "float32",
+        shard: bool = False,
         world: World | None = None,
     ) -> None:
-        model.refuse_if_quantized("trained")
+        model.refuse_to_train_quantized()
         self.model, self.schedule, self.steps, self.world = model, schedule, 0, world or World()
         self.optimizer = optimizer or AdamW()
         if not isinstance(self.optimizer, Optimizer):
@@ -81,23 +89,39 @@ class Trainer:
         self.clip_norm = None if clip_norm is None else number("clip_norm", clip_norm)
         self.micro_batch_size = None if micro_batch_size is None else whole_number("micro_batch_size", micro_batch_size)
         self.recompute = whole_number("recompute", recompute, least=0)
-        self._moments = moments
-        self._wide = accumulation_dtype(model.dtype)
-        layout = Layout(model.parameters().values(), isinstance(self.optimizer, Muon), self.world.size)
+        self._memory: Any = dict(moments=moments, state=state)
+        self._wide, backend = accumulation_dtype(model.dtype), model.backend
+        narrow, self.sharded = _is_narrow(model, state, shard), bool(shard) and self.world.size > 1
+        kept, muon = moment_dtype(moments, state, model.dtype), isinstance(self.optimizer, Muon)
+        trainable = [parameter for parameter in model.parameters().values() if parameter.trainable]
+        if not trainable:
+            raise ValueError("The model has no trainable parameter.")
         _check_alike(
             self.world,
-            model=[parameter.shape for parameter in layout.starts],
-            backend=model.backend.name,
+            model=[parameter.shape for parameter in trainable],
+            backend=backend.name,
             precision=model.precision,
             optimizer=self.optimizer,
             clip_norm=self.clip_norm,
-            moments=moments,
+            moments=kept,
+            state=state,
+            shard=self.sharded,
         )
-        with model.backend.active():
+        with backend.active():
+            self._link, status = self.world.connect(backend), backend.zeros((len(Status),), self._wide)
+            self._paged = None
+            if (narrow or self.sharded) and any(stages := stage_units(cast(Transformer, model), muon, self.world.size)):
+                storing = narrow, self.sharded, self.world, self._link, status
+                self._paged = PagedStorage(cast(Transformer, model), stages, *storing)
+                trainable = [parameter for parameter in trainable if parameter not in self._paged.gradients]
+            layout = Layout(trainable, muon, self.world.size)
             self._storage = FlatStorage(model, layout)
-            model.backend.footprint.release()  # where the weights lay before
-            self._updater = Updater(model, layout, self._storage.flat, self.optimizer, moments, self.world)
-        self._storage.mark_updated()
+            if self._paged:
+                self._paged.gradients |= self._storage.gradients
+            backend.footprint.release()  # where the weights lay before
+            parts = layout, self._storage.flat, self._paged
+            self._updater = Updater(model, *parts, self.optimizer, kept, self.world, self._link, status)
+        self._mark_updated()
         self._first_key = int(np.random.SeedSequence(model.seed).generate_state(1)[0])
         self._prepared: tuple[object, Callable[..., None], Array] | None = None
 
@@ -130,26 +154,48 @@ class Trainer:
         batch = self._objective.check_batch(*batch, **named)
         n_losses, n_targets = self._objective.count(batch[-1])
         with backend.active():
-            if storage.attach():
-                self._prepared = None
+            self._attach()
             arrays = map(backend.asarray, (self._dropout_key(), *batch))
             losses = backend.zeros((n_losses,), self._wide)
             try:
-                self._passes(self._objective.loss, losses, len(batch[0]))(*arrays)
-                self._updater.sum_gradients()
-                found = {name: storage.gradients.get(parameter) for name, parameter in model.parameters().items()}
-                return {name: backend.to_numpy(x) / (n_targets or 1) for name, x in found.items() if x is not None}
+                self._passes(self._objective.loss, losses, len(batch[0]), None)(*arrays)
+                if self._link:
+                    self._link.sum_for_all(storage.flat.gradients)
+                found = {}
+                for name, parameter in model.parameters().items():
+                    if parameter in storage.gradients:
+                        found[name] = backend.to_numpy(storage.gradients[parameter])
+                    elif self._paged and parameter in self._paged.gradients:
+                        found[name] = self._paged.assembled(parameter, self._paged.sums, for_all=True)
+                return {name: x.astype(self._wide, copy=False) / (n_targets or 1) for name, x in found.items()}
             finally:
                 storage.flat.gradients.fill(0)
+
+    def _attach(self) -> None:
+        """A recorded step holds the addresses of frozen parameters too, which another trainer may have moved."""
+        if self._storage.attach():
+            self._prepared = None
+            if self._paged:
+                self._paged.attach()
+
+    def _mark_updated(self) -> None:
+        for parameter in (self._paged or self._storage).gradients:
+            parameter.weight.layouts.clear()
 
     def _dropout_key(self) -> np.ndarray:
         return np.array(((self._first_key + self.steps) % 2**31,), np.int32)  # the kernel scrambles it
 
-    def _passes(self, loss: LossFunction, losses: Array, n_rows: int) -> Callable[..., None]:
-        model = self.model
+    def _passes(self, loss: LossFunction, losses: Array, n_rows: int, exchange: Pager | None) -> Callable[..., None]:
+        model, rounds = self.model, self._rounds(n_rows, self.micro_batch_size or n_rows, bool(self._paged))
         float8 = Float8State(model.backend, model.parameters().values()) if model.float8 else None
-        options = self._share(n_rows), self.micro_batch_size or n_rows, self.recompute
-        return partial(_forward_and_backward, self._storage, float8, loss, losses, *options)
+        return Passes(self._storage, self._paged, exchange, float8, loss, losses, rounds, self.recompute)
+
+    def _rounds(self, n_rows: int, size: int, in_step: bool) -> list[slice | None]:
+        """This process's micro-batches. If all must keep `in_step`, one with fewer than the others gets Nones."""
+        rank, n_processes = self.world.rank, self.world.size
+        first, stop = n_rows * rank // n_processes, n_rows * (rank + 1) // n_processes
+        rounds: list[slice | None] = [slice(start, min(start + size, stop)) for start in range(first, stop, size)]
+        return rounds + [None] * (math.ceil(math.ceil(n_rows / n_processes) / size) - len(rounds) if in_step else 0)
 
     def _rehearse(self, packed: bool) -> None:
         """Have the backend compile and verify a language model's kernels, by a step of two micro-batches."""
@@ -158,10 +204,10 @@ class Trainer:
         optimizer = replace(self.optimizer, lr=0.01) if ours else AdamW()  # type: ignore[type-var]
 
         def step(small: Transformer) -> None:
-            trainer = Trainer(small, optimizer, self.clip_norm, micro_batch_size=2, moments=self._moments)
+            trainer = Trainer(small, optimizer, self.clip_norm, micro_batch_size=2, **self._memory)
             trainer.step(*miniature.batch(small.config, 3, packed))
 
-        miniature.rehearse(self.model, f"training {optimizer} {self._moments} packed={packed}", step)
+        miniature.rehearse(self.model, f"training {optimizer} {self._memory} packed={packed}", step)
 
     def advance(self, loss: LossFunction, batch: tuple[np.ndarray, ...], n_losses: int, n_targets: int) -> Array:
         """One update by loss(run, *batch, losses), for a checked batch and an active backend.
@@ -170,11 +216,13 @@ class Trainer:
         """
         storage, settings = self._storage, (loss, self.optimizer, self.clip_norm, self.micro_batch_size, self.recompute)
         key = [(x.shape, x.dtype) for x in batch], settings
-        # A recorded step holds the addresses of frozen parameters too, which another trainer may have moved.
-        if storage.attach() or self._prepared is None or self._prepared[0] != key:
+        self._attach()
+        if self._prepared is None or self._prepared[0] != key:
             self._prepared = None  # only the latest is kept, since each holds its memory
             tally = self.model.backend.zeros((n_losses + self._updater.n_slots,), self._wide)
-            passes = self._passes(loss, tally[:n_losses], len(batch[0]))
+            # A loss of the user's own may run a block twice, so its gradient is not complete after one backward.
+            exchange = self._updater.exchange if self._objective is self.model else None
+            passes = self._passes(loss, tally[:n_losses], len(batch[0]), exchange)
             step = partial(_step, passes, self._updater, tally, self.optimizer, self.clip_norm)
             self._prepared = key, self.model.backend.repeatable(checked_once(step)), tally[:n_losses]
         controls = np.array((self.learning_rate, 1 / (n_targets or 1)), self._wide)
@@ -182,38 +230,61 @@ class Trainer:
             self._prepared[1](controls, self._dropout_key(), *batch)
         except BaseException:
             storage.flat.gradients.fill(0)  # half a gradient must not leak into the next step
+            if self._updater.exchange:
+                self._updater.exchange.abandon()
             raise
         finally:
-            storage.mark_updated()
+            self._mark_updated()
         self.steps += 1
         return self._prepared[2]
 
     def evaluate(self, *batch: Any, **named: Any) -> float:
         """The mean loss, without dropout and without an update."""
         batch = self._objective.check_batch(*batch, **named)
-        own = tuple(x[self._share(len(x))] for x in batch)
-        if not len(own[0]):
-            total = 0.0
-        elif self._objective is self.model:
-            total = total_loss(self.model, *own)[0]
-        else:
-            total = self._objective.total(own, self.micro_batch_size or len(own[0]))[0]
-        return sum(self.world.gather_all(total)) / max(self._objective.count(batch[-1])[1], 1)
+        model, objective, n_rows = self.model, self._objective, len(batch[0])
+        # The model's own loss cuts its batch as it likes, unless memory is short.
+        size = n_rows if objective is model and not self._paged else self.micro_batch_size or n_rows
+        total = 0.0
+        with self.paging() as pager:
+            for rows in self._rounds(n_rows, min(size, self._most_rows(batch)), self.sharded):
+                own: Any = tuple(x[rows or slice(1)] for x in batch)
+                if objective is model:
+                    found = total_loss(model, own[0], own[1], pager=pager)[0]
+                else:
+                    found = objective.total(own, size, pager)[0]
+                total += found if rows else 0
+        return sum(self.world.gather_all(total)) / max(objective.count(batch[-1])[1], 1)
 
-    def _share(self, n: int) -> slice:
-        """This process's sequences of a batch."""
-        rank, size = self.world.rank, self.world.size
-        return slice(n * rank // size, n * (rank + 1) // size)
+    def _most_rows(self, batch: tuple[np.ndarray, ...]) -> int:
+        """Sharded processes must make equally many passes, so `total_loss` must not cut a round again."""
+        return max(1, BATCH_ROWS // self._objective.count(batch[-1][:1])[0]) if self.sharded else len(batch[0])
+
+    @contextmanager
+    def paging(self) -> Iterator[Pager | None]:
+        """The pager for passes without gradients, which every process of a sharded model must make alike."""
+        if not (self.sharded and self._paged):
+            yield None
+            return
+        with self.model.backend.active():
+            self._attach()
+            with self._paged.passes():
+                yield self._paged
 
     def state(self) -> Iterator[tuple[str, np.ndarray]]:
         """All that a resume needs besides the weights, one named host tensor at a time.
 
         Every process must run through it, and only rank 0 gets the tensors.
         """
+        layout = self.state_layout()
+        for name, pieces in groupby(self.state_pieces(), lambda named: named[0]):
+            yield name, np.concatenate([piece for _, piece in pieces]).reshape(layout[name][0])
+
+    def state_pieces(self) -> Iterator[tuple[str, np.ndarray]]:
+        """`state`, with each tensor flat and in pieces, so that a large one need not be held."""
         if self.world.rank == 0:
             yield "steps", np.array([self.steps], np.float64)
             yield "status", self.model.backend.to_numpy(self._updater.status)
-        yield from self._updater.moments()
+        yield from self._updater.moment_pieces()
 
     def state_layout(self) -> dict[str, tuple[tuple[int, ...], DType]]:
         """The shapes and types of `state`, in its order, for a file whose header comes first."""
@@ -254,6 +325,15 @@ class Trainer:
         return float(self.model.backend.to_numpy(self._updater.status)[place])
 
 
+def _is_narrow(model: Model, state: str, shard: bool) -> bool:
+    narrow = one_of("state", state, ("float32", "bfloat16")) == "bfloat16"
+    if (narrow or shard) and not isinstance(model, Transformer):
+        raise ValueError("state and shard are for language models.")
+    if narrow and not can_be_narrow(model.backend, model.dtype):
+        raise ValueError(f'state="bfloat16" needs precision="bfloat16" on this backend, not {model.precision}.')
+    return narrow
+
+
 def _check_alike(world: World, **settings: object) -> None:
     for rank, theirs in enumerate(everyone := world.gather_all(settings)):
         if odd := [name for name in settings if theirs[name] != everyone[0][name]]:
@@ -274,30 +354,3 @@ def _step(
         tally.fill(0)
     passes(*key_and_batch)
     updater(optimizer, clip_norm, controls, tally)
-
-
-def _forward_and_backward(
-    storage: FlatStorage,
-    float8: Float8State | None,
-    loss: LossFunction,
-    losses: Array,
-    share: slice,
-    size: int,
-    recompute: int,
-    dropout_key: Array,
-    *batch: Array,
-) -> None:
-    """Sums the gradients of this process's share of the batch, `size` rows at a time."""
-    model, n = storage.model, len(batch[0])
-    each, unwritten = len(losses) // n, set(storage.stale)
-    with float8.step() if float8 else nullcontext():
-        for start in range(share.start, share.stop, size):
-            run = Pass(model.backend, model.dtype, storage.gradients, dropout_key, start * each, recompute=recompute)
-            run.unwritten, run.float8 = unwritten, float8
-            if (stop := min(start + size, share.stop)) - start == n:
-                loss(run, *batch, losses)
-            else:
-                loss(run, *(array[start:stop] for array in batch), losses[start * each : stop * each])
-            run.backward()
-    for parameter in unwritten:  # no pass used it
-        storage.gradients[parameter].fill(0)

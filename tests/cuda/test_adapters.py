@@ -7,7 +7,9 @@ import pytest
 
 import rustingbrain as rb
 from rustingbrain.data.examples.batches import PackedBatches
-from tests.toys import DENSE, MOE
+from tests.test_large_models import adapted_twins
+from tests.test_own_loss import assert_close
+from tests.toys import DENSE, MOE, batch
 from tests.tuning import examples, with_lively_adapter
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # such as that of a step that cannot be recorded
@@ -52,3 +54,10 @@ def test_finetune_saves_an_adapter_that_the_cpu_opens(card, tmp_path):
     )
     on_cpu = rb.load(tmp_path / "out", "numpy", "float32").logits([[3, 10]])
     assert np.linalg.norm(tuned.model.logits([[3, 10]]) - on_cpu) < 1e-2 * np.linalg.norm(on_cpu)
+
+
+def test_an_adapter_on_int8_weights_and_on_experts(card, tmp_path):
+    trainers = [rb.Trainer(lm) for lm in adapted_twins(tmp_path, card())]
+    assert_close(*(trainer.gradients(*batch(0, 3)) for trainer in trainers))
+    losses = [[float(trainer.step(*batch(step, 3))) for step in range(3)] for trainer in trainers]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)

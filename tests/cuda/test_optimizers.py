@@ -13,7 +13,7 @@ pytest.importorskip("nvmath")
 import rustingbrain as rb
 from rustingbrain.backends.cuda import nccl as collectives
 from rustingbrain.backends.operands import BFLOAT16, FLOAT32, FLOAT64, Flat, Status
-from tests.toys import MOE, batch
+from tests.toys import DENSE, MOE, batch
 
 from .simulated import nccl
 from .test_contract import parameters
@@ -71,3 +71,15 @@ def test_the_simulated_nccl_has_the_real_names_arguments_and_constants():
             assert name.startswith("_") or parameters(member) == parameters(getattr(counterpart, name)), name
     names, required = parameters(real.NcclCommunicator)
     assert parameters(nccl.NcclCommunicator)[0][-required:] == names[:required]
+
+
+@pytest.mark.parametrize("optimizer", [rb.AdamW(3e-3), rb.Muon(3e-3)], ids=["adamw", "muon"])
+def test_16_bit_state(card, optimizer):
+    losses = []
+    for backend in ("numpy", card(precision="bfloat16")):
+        lm = rb.TransformerLm(DENSE, backend, "bfloat16")
+        trainer = rb.Trainer(lm, optimizer, micro_batch_size=1, state="bfloat16")
+        losses.append([float(trainer.step(*batch(step % 2))) for step in range(4)])
+    assert losses[1] == pytest.approx(losses[0], abs=0.01) and losses[1][2] < losses[1][0] - 0.1
+    with pytest.raises(ValueError, match='needs precision="bfloat16"'):
+        rb.Trainer(rb.TransformerLm(DENSE, lm.backend, "float32"), state="bfloat16")

@@ -34,6 +34,8 @@ def opened(folder):
         *((name, None) for name in ("dense", "untied, wide heads", "window", "bias", "qk norm", "moe", "moe, qk norm")),
         ("dense", "q_proj,v_proj,layers.1.mlp.up_proj"),
         ("moe, top 1, one layer", "k_proj,gate_proj,up_proj,down_proj"),
+        ("moe", "experts"),
+        ("moe, qk norm", "q_proj,experts"),
     ],
 )
 def test_peft_gives_our_adapter_the_same_logits_and_gradients(name, targets, tmp_path):
@@ -50,7 +52,7 @@ def test_peft_gives_our_adapter_the_same_logits_and_gradients(name, targets, tmp
     lm.save_adapter(tmp_path / "after")
     stepped = dict(opened(tmp_path / "after").named_parameters())
     trained = {key: parameter for key, parameter in theirs.named_parameters() if parameter.requires_grad}
-    assert len(trained) == 2 * len(lm.adapter_config.modules)
+    assert len(trained) == 2 * len(lm.adapter_config.modules) + 6 * ("experts" in lm.adapter_config.modules)
     for key, parameter in trained.items():
         ours = (parameter - stepped[key]) / LARGE_RATE
         assert (ours - parameter.grad).norm() <= 1e-4 * parameter.grad.norm(), key

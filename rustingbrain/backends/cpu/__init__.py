@@ -76,6 +76,8 @@ class CpuBackend(PoolBackend):
 
     _sum_of_squares = update.sum_of_squares
     _apply_rule = update.apply_rule
+    copy = update.copy
+    round_into = update.round_into
     muon = muon_kernels.muon
     update_bytes = muon_kernels.update_bytes
 

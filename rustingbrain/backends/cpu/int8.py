@@ -9,7 +9,7 @@ from ..quantizing import MAX_CODE, MIN_SCALE
 from . import memory
 from .jit import helper
 from .launch import PoolBackend, kernel, task_rows
-from .packing import count_panels, pack_columns, panels_shape
+from .packing import NO_ROWS, TASK_DEPTH, count_panels, pack_columns, pack_rows, panels_shape, per_word
 from .simd import at, load, max_lane, maximum, splat, store, sum_lanes
 from .target import LANES, PANEL
 
@@ -50,12 +50,27 @@ def _pack(task: int, thread: int, packed: Array, codes: Array, scales: Array, n_
     pack_columns(packed, task, plain[thread], (0, count, 0, n))
 
 
-def pack_int8(threads: int, weight: Int8Weight, dtype: DType) -> Array:
-    """What `pack_transposed` gives for its values."""
+@kernel
+def _pack_rows(task: int, thread: int, packed: Array, codes: Array, scales: Array, n_rows: int, plain: Array) -> None:
+    matrix, block = divmod(task, (n_rows + TASK_DEPTH - 1) // TASK_DEPTH)
+    top, n = block * TASK_DEPTH, plain.shape[2]
+    count = min(TASK_DEPTH, n_rows - top)
+    for i in range(count):
+        _expand_row(at(plain, thread, i), n, codes, scales, matrix * n_rows + top + i)
+    pack_rows(packed[matrix * count_panels(n) :], top // per_word(packed), plain[thread], NO_ROWS, (0, count, 0, n))
+
+
+def pack_int8(threads: int, weight: Int8Weight, dtype: DType, forward: bool) -> Array:
+    """What `pack_transposed` gives for its values or, for the backward, `pack_stack`."""
     n_out, n_in = weight.shape[-2:]
-    packed = memory.empty(panels_shape(len(weight.codes) // n_out * count_panels(n_out), n_in, dtype), dtype)
-    plain = memory.scratch(threads, (PANEL, n_in), dtype)
-    _pack(threads, len(packed), packed, weight.codes, weight.scales, n_out, plain)
+    n_matrices, operands = len(weight.codes) // n_out, (weight.codes, weight.scales, n_out)
+    plain = memory.scratch(threads, (max(PANEL, TASK_DEPTH), n_in), dtype)
+    if forward:
+        packed = memory.empty(panels_shape(n_matrices * count_panels(n_out), n_in, dtype), dtype)
+        _pack(threads, len(packed), packed, *operands, plain)
+    else:
+        packed = memory.empty(panels_shape(n_matrices * count_panels(n_in), n_out, dtype), dtype)
+        _pack_rows(threads, n_matrices * -(-n_out // TASK_DEPTH), packed, *operands, plain)
     return packed
 
 

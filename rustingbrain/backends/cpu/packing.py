@@ -48,6 +48,8 @@ def _join_rows(_: Any, target: Any, upper: Any, lower: Any, j: Any, n: Any, n_lo
         if simd.stored_as(target) == HALVES:
             halves = simd.narrowed(builder, words), simd.narrowed(builder, read(args[2], args[5]))
             words = simd.shuffle(builder, *halves, [lane + side * LANES for lane in range(LANES) for side in (0, 1)])
+        else:
+            words = simd.widened(builder, words)
         simd.write(builder, builder.gep(place, [j]), words)
 
     return types.void(target, upper, lower, types.int64, types.int64, types.int64), codegen
@@ -69,6 +71,8 @@ def _transpose(_: Any, target: Any, source: Any, stride: Any, rows: Any, depth: 
                 more = simd.read(builder, builder.gep(row, [I64(LANES)]), kind, builder.sub(depth, I64(LANES)))
                 halves = simd.narrowed(builder, words), simd.narrowed(builder, more)
                 words = simd.shuffle(builder, *halves, list(range(2 * LANES)))
+            else:
+                words = simd.widened(builder, words)
             block.append(builder.bitcast(words, WORDS))
         zipped = [lane + side * LANES for lane in range(LANES) for side in (0, 1)]
         for _ in range(LANES.bit_length() - 1):  # log2(LANES) perfect shuffles are a transposition

@@ -27,6 +27,7 @@ COUNTER_WORDS = 16
 NOT_IN_DECODING = frozenset(
     {"describe", "datasheet_flops", "peak_memory", "connect", "repeatable", "decoding", "transient", "quantized"}
     | {"cross_entropy", "row_loss", "vocabulary_loss", "clip_gradient", "sgd", "adamw", "muon", "update_bytes"}
+    | {"round_into"}
 )
 
 

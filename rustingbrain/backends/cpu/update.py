@@ -7,7 +7,7 @@ from numba.core import types
 from numba.extending import intrinsic
 
 from ..host import Rule
-from ..operands import Array, Flat
+from ..operands import Array, Flat, Status
 from . import simd
 from .launch import PoolBackend, kernel, or_nothing
 from .simd import HALVES, I32, WORDS, at, keep_lanes, load, splat, sqrt, store, sum_lanes, vector
@@ -70,6 +70,32 @@ def _descend(task: int, thread: int, flat: Any, mean: Array, square: Array, rule
         value = load(at(values), j, n)
         decay = keep_lanes(shrink, 0, max(0, min(n_decayed - j, LANES)), 0)
         store(at(values), j, n, value - (direction * rate + value * decay))
+
+
+@kernel
+def _round_into(task: int, thread: int, source: Array, target: Array, updates: int, first: int, add: bool) -> None:
+    n = min((task + 1) * SPAN, len(source))
+    for j in range(task * SPAN, n, LANES):
+        value = load(at(source), j, n)
+        store_moment(at(target), j, n, value + load(at(target), j, n) if add else value, updates, first, 0)
+
+
+@kernel
+def _copy(task: int, thread: int, source: Array, target: Array) -> None:
+    n = min((task + 1) * SPAN, len(source))
+    for j in range(task * SPAN, n, LANES):
+        store(at(target), j, n, load(at(source), j, n))
+
+
+def round_into(backend: PoolBackend, source: Array, target: Array, status: Array, first: int, add: bool) -> None:
+    _round_into(backend.threads, -(-len(source) // SPAN), source, target, int(status[Status.UPDATES]), first, add)
+
+
+def copy(backend: PoolBackend, source: Array, target: Array) -> None:
+    if source.size < SPAN:
+        target[...] = source
+    else:
+        _copy(backend.threads, -(-source.size // SPAN), source.ravel(), target.ravel())
 
 
 def sum_of_squares(backend: PoolBackend, gradients: Array) -> float:

@@ -31,7 +31,7 @@ def packed_weight(threads: int, weight: Weight, x: Array, forward: bool) -> Arra
     until the weight changes, if the batch is so small that packing would be a large part of the matmul.
     """
     if isinstance(weight, Int8Weight):
-        return pack_int8(threads, weight, x.dtype)
+        return pack_int8(threads, weight, x.dtype, forward)
     key = x.dtype, forward
     packed = weight.layouts.get(key)
     if packed is not None:

@@ -13,7 +13,7 @@ from ..operands import FLOAT32, Array, DType, accumulation_dtype
 from ..signatures import check_operands
 from .datasheet import peak_flops
 from .device import Device
-from .footprint import CupyFootprint
+from .footprint import CupyFootprint, micro_batch_tokens
 from .gemm import gemm
 from .nccl import NcclCollectives
 from .replay import Replay
@@ -39,7 +39,7 @@ class CupyBackend(Backend):
         self.kernel_path = "cuBLAS and the portable kernels"
         # The portable loss holds several wide copies of its logits.
         self.logits_bytes = min(256 << 20, device.card.memory_bytes // 128)
-        self.micro_batch_tokens = min(self.micro_batch_tokens, device.card.memory_bytes >> 20)  # a MiB for each
+        self.micro_batch_tokens = micro_batch_tokens(device.card.memory_bytes)
         if instead_of_triton:
             self.name, self.precisions = "cuda", ("float32",)
             self.kernel_path += f" ({instead_of_triton})"

@@ -84,6 +84,7 @@ def dense_backward(
     overwrite: bool = False,
 ) -> None:
     """Without a bias, dy may have the padded rows of `padded_dense`."""
+    weight = int8.dequantized(backend, weight)
     for part in _parts(weight.shape[0], dy.shape[1]):
         if dweight is not None:
             tuned_gemm(backend, dy[:, part].T, x, dweight[part], add=not overwrite)

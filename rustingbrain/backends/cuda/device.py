@@ -168,6 +168,7 @@ class Device:
         self._capturing: Graph | None = None
         self._allocations: weakref.WeakSet[Allocation] = weakref.WeakSet()
         self._functions: list[Any] = []
+        self._second_stream: Any = None
         with self._selected():
             # A blocking stream keeps in order with the default one, where a user's own CuPy code runs.
             self.stream = cupy.cuda.Stream(non_blocking=False)
@@ -366,6 +367,21 @@ class Device:
                 gc.enable()
         graph.end_capture()
         return graph
+
+    def beside(self, work: Callable[[Any], None]) -> Callable[[], None]:
+        """Queue work(stream) on a second stream, behind all that ours has so far. The result makes ours wait for it.
+
+        The two events are edges of the graph in capture, if any.
+        """
+        cupy = self.xp
+        if self._second_stream is None:
+            self._second_stream = cupy.cuda.Stream(non_blocking=True)
+        ready, done = cupy.cuda.Event(disable_timing=True), cupy.cuda.Event(disable_timing=True)
+        ready.record(self.stream)
+        self._second_stream.wait_event(ready)
+        work(self._second_stream)
+        done.record(self._second_stream)
+        return partial(self.stream.wait_event, done)
 
     def retain(self, *objects: object) -> None:
         """Keep a library's objects, such as a plan, alive as long as the graph in capture, if any. Arrays need none."""

@@ -4,7 +4,6 @@ Two of an iteration's three matmuls have symmetric results. cuBLAS computes all 
 """
 
 import math
-from collections.abc import Collection
 from functools import partial
 
 import numpy as np
@@ -12,7 +11,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr
 
-from ..operands import BFLOAT16, FLOAT32, Array, DType, Flat, Stack
+from ..operands import BFLOAT16, FLOAT32, Array, Flat, Stack
 from ..portable import update as portable
 from .gemm import gemm
 from .launch import Tile, TritonBackend, cdiv, dot, load_float32
@@ -208,9 +207,3 @@ def _symmetric_factor(backend: TritonBackend, tile: Tile, x: Array) -> Array:
     backend.launch(_gram, grid, x, gram, POLYNOMIAL=False, TALL=rows > columns, INNER=inner, **options)
     backend.launch(_gram, grid, gram, factor, POLYNOMIAL=True, TALL=False, INNER=side, **options)
     return factor
-
-
-def update_bytes(backend: TritonBackend, size: int, stacks: Collection[tuple[int, int, int]], dtype: DType) -> int:
-    # The pool keeps a block of each size, and a matrix and its transpose ask for the same.
-    shapes = {(count, min(shape), max(shape)) for count, *shape in stacks}
-    return sum(count * short * ((2 * long + short) * dtype.itemsize + 4 * short) for count, short, long in shapes)

@@ -1,15 +1,15 @@
 """Sums and copies between the cards of a run, through NCCL."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from ..collectives import Collectives, Owned
-from ..operands import FLOAT32, FLOAT64, Array
+from ..operands import BFLOAT16, FLOAT32, FLOAT64, Array
 from .device import Device
 
 # Values of ncclDataType_t and ncclRedOp_t.
-NCCL_TYPES, NCCL_SUM = {FLOAT32: 7, FLOAT64: 8}, 0
+NCCL_TYPES, NCCL_SUM = {FLOAT32: 7, FLOAT64: 8, BFLOAT16: 9}, 0
 
 
 def import_nccl() -> Any:
@@ -23,7 +23,7 @@ def import_nccl() -> Any:
 
 
 class NcclCollectives(Collectives):
-    """On the device's stream, so they are captured with the step. MPI carries only NCCL's address."""
+    """On the device's streams, so they are captured with the step. MPI carries only NCCL's address."""
 
     def __init__(self, device: Device, communicator: Any) -> None:
         if (nccl := import_nccl()) is None:
@@ -35,6 +35,16 @@ class NcclCollectives(Collectives):
         self._nccl = nccl
         self._device = device
         self._stream = device.stream
+
+    def start(self, exchange: Callable[[Owned], None], arrays: Owned) -> Callable[[], None]:
+        def on(stream: Any) -> None:
+            self._stream = stream
+            try:
+                exchange(arrays)
+            finally:
+                self._stream = self._device.stream
+
+        return self._device.beside(on)
 
     def sum_for_all(self, array: Array) -> None:
         self._device.retain(self._all)

@@ -13,7 +13,7 @@ from . import muon as muon_kernels
 from . import norm_rope as norm_rope_kernels
 from . import rope as rope_kernels
 from .device import Device
-from .footprint import CudaFootprint
+from .footprint import CudaFootprint, logits_bytes, update_bytes
 from .launch import TritonBackend
 from .verifier import Verifier, guard_kernels
 
@@ -30,6 +30,7 @@ class CudaBackend(TritonBackend):
     best_precision = "bfloat16"
     verify = True
     overwrites_gradients = True
+    widens_weights = False
     _row_multiple = 8
     """Rows are the inner axis of the head's gradient, which cuBLAS wants aligned as well."""
 
@@ -96,9 +97,10 @@ class CudaBackend(TritonBackend):
     clip_gradient = update.clip_gradient
     sgd = update.sgd
     adamw = update.adamw
+    round_into = update.round_into
 
     muon = muon_kernels.muon
-    update_bytes = muon_kernels.update_bytes
+    update_bytes = update_bytes
 
     def __init__(self, device: Device) -> None:
         super().__init__(device)
@@ -107,8 +109,7 @@ class CudaBackend(TritonBackend):
         self.footprint = CudaFootprint(device)
         self.verifier = Verifier(device, self.versions)
         self.kernel_path = "cuBLAS and Triton kernels"
-        # Each chunk of logits costs a pass over the head's gradient, so chunks are as large as the card can spare.
-        self.logits_bytes = min(1 << 30, device.card.memory_bytes // 32)
+        self.logits_bytes = logits_bytes(device.card.memory_bytes)
 
     def try_a_kernel(self) -> None:
         """Raises unless Triton, its assembler and the driver work together. Values are the verifier's business."""

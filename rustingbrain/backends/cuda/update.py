@@ -16,6 +16,7 @@ BLOCK = constexpr(2048)
 WARPS = 8
 PARTIAL_SUMS = constexpr(1024)
 CLIP_EPS = constexpr(portable.CLIP_EPS)
+NAN_BITS = constexpr(portable.NAN_BITS << 16)
 LEARNING_RATE, GRADIENT_SCALE = constexpr(Control.LEARNING_RATE.value), constexpr(Control.GRADIENT_SCALE.value)
 NORM, FACTOR, UPDATES = constexpr(Status.NORM.value), constexpr(Status.FACTOR.value), constexpr(Status.UPDATES.value)
 SKIPPED, SKIPPED_IN_A_ROW = constexpr(Status.SKIPPED.value), constexpr(Status.SKIPPED_IN_A_ROW.value)
@@ -115,6 +116,22 @@ def _adamw(
         direction = mean * gain1 / (tl.sqrt(square * gain2) + eps)
         descend(values, rounded, at, inside, value, direction, controls, decay, n_decayed)
     _reset_accumulated(accumulated, at, inside, KEPT)
+
+
+@triton.jit
+def _round_into(source, target, status, first, ADD: constexpr, SIZE: constexpr):
+    at, inside = block(tl.program_id(0), SIZE)
+    value = load_float32(source + at, inside)
+    if ADD:
+        value += load_float32(target + at, inside)
+    # The noise would carry the payload of the card's own NaN over into its sign.
+    bits = tl.where(value == value, value.to(tl.uint32, bitcast=True), NAN_BITS)
+    store_moment(target, at, inside, bits.to(tl.float32, bitcast=True), status, first, 0)
+
+
+def round_into(backend: TritonBackend, source: Array, target: Array, status: Array, first: int, add: bool) -> None:
+    grid, first = (cdiv(source.size, BLOCK.value),), (first + 2**31) % 2**32 - 2**31  # always 32 bits, so one kernel
+    backend.launch(_round_into, grid, source, target, status, first, ADD=add, SIZE=source.size, warps=WARPS)
 
 
 def clip_gradient(backend: TritonBackend, gradients: Array, controls: Array, status: Array, max_norm: float) -> None:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ..base import Backend
 
 CLIP_EPS = 1e-6
+NAN_BITS = 0x7FC0
 PIECE = 1 << 22
 """Elements at a time, so that no temporary is as large as a model."""
 
@@ -36,6 +37,16 @@ def rounded_randomly(xp: Any, value: Array, updates: Array, first: int, shift: i
     places = xp.arange(len(value), dtype=np.uint32) + np.uint32(first % 2**32)
     noise = mix(mix(updates.astype(np.uint32)) ^ places) >> np.uint32(shift) & np.uint32(0xFFFF)
     return ((value.astype(FLOAT32, copy=False).view(np.uint32) + noise) >> np.uint32(16)).astype(np.uint16)
+
+
+def round_into(backend: "Backend", source: Array, target: Array, status: Array, first: int, add: bool) -> None:
+    """target = source, plus what it held if `add`, from flat float32 into bfloat16, rounded as moments are."""
+    xp, updates = backend.xp, status[Status.UPDATES : Status.UPDATES + 1]
+    for at in _pieces(len(source)):
+        value = source[at] + backend.widen(target[at]) if add else source[at]
+        bits = rounded_randomly(xp, value, updates, first + at.start, 0)
+        # The noise could carry a NaN's payload over into its sign.
+        target[at].view(np.uint16)[...] = xp.where(xp.isnan(value), np.uint16(NAN_BITS), bits)
 
 
 def _pieces(size: int) -> Iterator[slice]:

@@ -46,6 +46,7 @@ def steady_steps(trainer, *batch):
         pytest.param(dict(n_experts=4), {}, id="experts"),
         pytest.param({}, dict(optimizer=rb.Muon()), id="muon"),
         pytest.param({}, dict(moments="bfloat16", recompute=1, micro_batch_size=3), id="saving memory"),
+        pytest.param({}, dict(state="bfloat16", micro_batch_size=2), id="16-bit state"),
     ],
 )
 def test_a_language_model(changes, options):
@@ -103,8 +104,9 @@ def test_any_of_cublaslts_proposals_can_win(events, precision, library_call, win
     assert ("captured gemm", library_call) in {event[:2] for event in events}
 
 
-def test_one_of_two_cards():
-    steady_steps(rb.Trainer(model(), world=FirstOfTwo()), *batch())
+@pytest.mark.parametrize("options", [{}, dict(shard=True), dict(shard=True, state="bfloat16", optimizer=rb.Muon())])
+def test_one_of_two_cards(options):
+    steady_steps(rb.Trainer(model(), world=FirstOfTwo(), **options), *batch())
     assert library.count("captured collective")
     assert not library.cupy_kernels()
 

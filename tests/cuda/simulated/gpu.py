@@ -124,6 +124,35 @@ class Record:
     broken: bool = False
 
 
+class SecondStream:
+    """Its work runs at a random one of the legal moments: at once, or only when the first stream waits for it.
+
+    So a buffer that is reused too early or read too soon gives wrong numbers, and work that does not wait is a Fault.
+    """
+
+    def __init__(self, gpu):
+        self._gpu, self._waiting, self.rng = gpu, [], np.random.default_rng(0)
+        self.n_submitted = self.n_joined = 0
+        self.after = None
+        """How much of the first stream's work it has last waited for."""
+
+    def submit(self, name, work, memories):
+        if self.after != self._gpu.n_submitted:
+            raise Fault("work on the second stream does not wait for all that the first has been given")
+        self.n_submitted += 1
+        self._waiting.append((self.n_submitted, (name, work, memories)))
+        if self.rng.random() < 0.3:
+            self._run(self.n_submitted)
+
+    def join(self, count):
+        self.n_joined = max(self.n_joined, count)
+        self._run(count)
+
+    def _run(self, count):
+        while self._waiting and self._waiting[0][0] <= count:
+            self._gpu.queue(*self._waiting.pop(0)[1])
+
+
 class Gpu:
     """A `sparse` card runs three programs of each Triton launch and nothing else, which allows work at full size."""
 
@@ -138,6 +167,7 @@ class Gpu:
         self.launches, self.variants, self.counts = [], [], Counter()
         self.clock = 0
         """Counts programs run, which is all that timing means here."""
+        self.second = SecondStream(self)
         self.uploads = []
         """Pinned buffers whose copies the host has not yet waited for, oldest first."""
 
@@ -165,6 +195,12 @@ class Gpu:
     def submit(self, name, work, memories):
         """Run `work`, or record it. It returns the bytes that it moved, and must hold no array's loan."""
         self.require_selected()
+        self.n_submitted += 1
+        self.queue(name, work, memories)
+
+    n_submitted = 0
+
+    def queue(self, name, work, memories):
         if self.record is None:
             self._run(name, work)
         else:
@@ -208,6 +244,8 @@ class Gpu:
 
     def end_capture(self):
         record, self.record = self.record, None
+        if self.second.n_joined < self.second.n_submitted:
+            raise RuntimeError("cudaErrorStreamCaptureUnjoined")
         if record.broken:
             raise RuntimeError("cudaErrorStreamCaptureInvalidated")
         return Graph(self, record)

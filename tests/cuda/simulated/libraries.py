@@ -31,6 +31,7 @@ class Stream:
     def __init__(self, gpu, non_blocking=False):
         gpu.require_selected(stream=False)
         self._gpu, self._outer = gpu, []
+        self.ptr += non_blocking  # the device's second stream
 
     def __enter__(self):
         self._gpu.require_selected(stream=False)
@@ -42,6 +43,12 @@ class Stream:
 
     def synchronize(self):
         self._gpu.wait()
+
+    def wait_event(self, event):
+        if self.ptr == Stream.ptr:
+            self._gpu.second.join(event.count)
+        else:
+            self._gpu.second.after = event.count
 
     def begin_capture(self):
         self._gpu.begin_capture()
@@ -57,6 +64,7 @@ class Event:
 
     def record(self, stream=None):
         self._uploads, self.clock = list(self._gpu.uploads), self._gpu.clock
+        self.count = (self._gpu if stream.ptr == Stream.ptr else self._gpu.second).n_submitted
 
     def synchronize(self):
         self._gpu.wait(self._uploads)

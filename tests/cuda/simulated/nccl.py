@@ -4,9 +4,11 @@ from collections import Counter
 
 import numpy as np
 
+from rustingbrain.backends.operands import BFLOAT16
+
 from .gpu import Fault
 
-TYPES, SUM = {7: np.float32, 8: np.float64}, 0
+TYPES, SUM = {7: np.float32, 8: np.float64, 9: BFLOAT16}, 0
 STREAM = 0x5000
 
 
@@ -55,7 +57,7 @@ class NcclCommunicator:
         self._queue("broadcast", sendbuff, recvbuff, count, datatype, SUM, root, stream)
 
     def _queue(self, name, source, target, count, datatype, op, root, stream):
-        if (op, stream) != (SUM, STREAM):
+        if op != SUM or stream not in (STREAM, STREAM + 1):
             raise Fault("a collective with the wrong operation or stream")
         if self._gpu.record is not None:
             self._gpu.record.users.append(self._users)
@@ -74,4 +76,5 @@ class NcclCommunicator:
                 received[...] = arrays[root] if name == "broadcast" else sum(arrays)
             return 2 * size
 
-        self._nccl._call(lambda: self._gpu.submit(f"nccl.{name}", work, memories))
+        queue = self._gpu if stream == STREAM else self._gpu.second
+        self._nccl._call(lambda: queue.submit(f"nccl.{name}", work, memories))

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <map>
 #include <set>
+#include <utility>
 #include <vector>
 
 #include "mock.h"
@@ -39,12 +40,16 @@ struct Stream {
     Graph *graph = nullptr;  // while it captures
     bool invalidated = false;
     cudaStreamCaptureMode mode = cudaStreamCaptureModeGlobal;
+    std::set<Stream *> forks;  // the streams that have joined its capture
+    size_t n_enqueued = 0, n_joined = 0;
 };
 
 struct Event {
     bool timing;
     bool recorded = false;
     bool captured = false;
+    Stream *stream = nullptr;  // where it was recorded
+    size_t n_enqueued = 0;     // by then
 };
 
 // These are never destroyed, since arrays outlive static destructors.
@@ -183,6 +188,7 @@ cudaError_t enqueue(cudaStream_t stream, const char *kind, const std::string &na
     if (strcmp(kind, "copy") && card_of(stream) != use_card()) {
         return breach(cudaErrorInvalidResourceHandle, name, "a stream of another card than the selected one");
     }
+    if (created(stream)) created(stream)->n_enqueued++;
     Graph *graph = graph_of(stream);
     report(((graph ? "captured " : "") + std::string(kind)).c_str(), name);
     if (work && graph) graph->copies.push_back(work);
@@ -385,6 +391,10 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *out) {
     Stream *own = created(stream);
     own->graph = nullptr;
     capturing.erase(own);
+    for (Stream *fork : std::exchange(own->forks, {})) {
+        fork->graph = nullptr;
+        if (fork->n_joined < fork->n_enqueued) invalidate(own, cudaErrorStreamCaptureUnjoined, "an unjoined stream");
+    }
     if (!own->invalidated) return answer(out, graph);
     delete graph;
     *out = nullptr;
@@ -446,7 +456,23 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
     ((Event *)event)->recorded = true;
     ((Event *)event)->captured = graph_of(stream);
+    ((Event *)event)->stream = created(stream);
+    ((Event *)event)->n_enqueued = created(stream) ? created(stream)->n_enqueued : 0;
     return check_stream(stream, __func__);
+}
+
+// Waiting for a captured event draws a stream into the capture.
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t handle, unsigned) {
+    Event *event = (Event *)handle;
+    Stream *own = created(stream);
+    if (!own || !event->stream) return check_stream(stream, __func__);
+    if (own->graph && !event->captured) return invalidate(own, cudaErrorStreamCaptureIsolation, __func__);
+    if (event->captured && !own->graph) {
+        own->graph = event->stream->graph;
+        event->stream->forks.insert(own);
+    }
+    event->stream->n_joined = std::max(event->stream->n_joined, event->n_enqueued);
+    return cudaSuccess;
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
