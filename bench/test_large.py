@@ -21,7 +21,7 @@ from rustingbrain.runs import execute
 
 MEMORY_CASES = {
     "float32": (1, 21, {}),
-    "float32, sharded": (4, 21, dict(shard=True)),
+    "float32, sharded": (4, 21, dict(state="float32", shard=True)),
     "16-bit": (1, 21, dict(state="bfloat16")),
     "16-bit, sharded": (4, 21, dict(state="bfloat16", shard=True)),
     "16-bit, 2B": (1, 43, dict(state="bfloat16")),
@@ -42,8 +42,8 @@ def peak_memory(world, case, out):
     (_, n_layers, settings), plans, plan_memory = MEMORY_CASES[case], [], execute.plan_memory
     execute.plan_memory = lambda *arguments: plans.append(plan_memory(*arguments)) or plans[-1]
     config, threads = replace(PRESETS["large"].config, n_layers=n_layers), world.placement("cpu")[1]
-    lm, ids = rb.TransformerLm(config, "cpu", threads=threads, lazy=True), np.arange(2000) % 7
-    shape = dict(batch_size=4, seq_len=32, optimizer="adamw", lr=1e-5, val_every=2, progress=False)
+    lm, ids = rb.TransformerLm(config, "cpu", threads=threads, lazy=True), np.arange(1300) % 7
+    shape = dict(batch_size=4, micro_batch_size=1, seq_len=16, optimizer="adamw", lr=1e-5, val_every=2, progress=False)
     history = lm.fit(ids, 2, out=out, **shape, **settings)
     assert history.val_loss < history.losses[0]
     return lm.n_parameters, plans[0].peak / 2**20, max(world.gather_all(peak_resident_mib()))

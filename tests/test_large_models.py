@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import rustingbrain as rb
+from rustingbrain.backends.cpu import weights
 from rustingbrain.backends.operands import BFLOAT16
 from rustingbrain.formats import folder
 from tests.test_own_loss import assert_close, lively
@@ -66,6 +67,16 @@ def test_a_run_with_16_bit_state_resumes_to_the_same_bits(corpus, tmp_path, mome
     assert (tmp_path / "parts/model.safetensors").stat().st_size < 2.1 * whole.n_parameters
     stored = json.loads((tmp_path / "parts/run.json").read_text())["settings"]
     assert (stored["state"], stored["moments"]) == ("bfloat16", moments or "bfloat16")
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_a_large_matrix_is_packed_in_blocks(monkeypatch, precision):
+    config, arrays = replace(DENSE, vocab_size=333, qkv_bias=True, d_ff=200), batch(0, 40, 32)
+    wanted = rb.Trainer(lively(config, precision=precision)).gradients(*arrays)
+    monkeypatch.setattr(weights, "BLOCK_BYTES", 5000)
+    lm = lively(config, precision=precision)
+    assert len(weights.blocks(lm.head.weight.weight, np.zeros((1280, 64), lm.dtype))) == 6
+    assert_close(rb.Trainer(lm).gradients(*arrays), wanted, 1e-5 if precision == "float32" else 1e-2)
 
 
 def test_a_lazy_model_starts_from_the_same_weights():

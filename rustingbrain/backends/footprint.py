@@ -29,6 +29,9 @@ class Footprint:
     runtime = 0
     """The least that a process holds once its kernels are loaded."""
 
+    holds_host_copies = True
+    """Whether a tensor on its way to a file takes this same memory."""
+
     def release(self) -> None:
         """Give idle memory back."""
 
@@ -50,6 +53,6 @@ class Footprint:
         """The packed copy that is cached once a weight was multiplied twice in one direction by so many rows."""
         return 0
 
-    def matmul(self, weight: Shape, rows: int, dtype: DType, backward: bool) -> int:
+    def matmul(self, weight: Shape, rows: int, dtype: DType, stored: DType, backward: bool) -> int:
         """Scratch for a layer's matmuls."""
         return 4 * (math.prod(weight[-2:]) + 2 * rows * sum(weight[-2:]))

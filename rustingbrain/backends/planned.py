@@ -7,6 +7,7 @@ from .operands import DType
 
 
 class _PlannedFootprint(Footprint):
+    holds_host_copies = False
     runtime = 1 << 30
     """CUDA's context, the libraries' kernels and NCCL's buffers."""
 
@@ -19,7 +20,7 @@ class _PlannedFootprint(Footprint):
     def held(self) -> int:
         return 0
 
-    def matmul(self, weight: Shape, rows: int, dtype: DType, backward: bool) -> int:
+    def matmul(self, weight: Shape, rows: int, dtype: DType, stored: DType, backward: bool) -> int:
         return 0
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from ..backends.operands import BFLOAT16, Array, Lora, accumulation_dtype
 from ..backends.portable.update import rounded_randomly
 from .module import Model, Module, Parameter
+from .paging import AbsentWeight
 from .tape import Pass
 from .tensor import Tensor
 from .token_rows import TokenRows
@@ -83,7 +84,9 @@ def base_parameters(model: Module) -> dict[str, Parameter]:
 
 def merged_weight(model: Model, parameter: Parameter, adapter: Addition | None) -> np.ndarray:
     """A host copy. With an adapter it is wide, since rounding to 16 bits would drop much of a small change."""
-    weight = model.backend.to_numpy(parameter.value)
+    value = parameter.weight.value
+    is_a_copy = isinstance(parameter.weight, AbsentWeight) and isinstance(value, np.ndarray)
+    weight = value if is_a_copy else model.backend.to_numpy(value)
     if adapter is None:
         return weight
     weight = weight.astype(accumulation_dtype(model.dtype), copy=False)

@@ -158,6 +158,7 @@ class Checkpointer:
         self.last_loss = val_loss if val_loss is not None and math.isfinite(val_loss) else None
         if self.run.out is None:
             return
+        trainer.make_room()
         reading = ExitStack()
 
         def pieces() -> Iterator[np.ndarray]:

@@ -172,6 +172,7 @@ class _Count:
         if layouts:
             n_gathered, n_wide = buffer_sizes(stages, narrow, self.sharded, n_processes > 1)
             self.fixed["buffers"] = n_gathered * min(state.itemsize, dtype.itemsize) + n_wide * wide.itemsize
+        self.largest_saved = max((p.size for p in self.paged), default=0) * state.itemsize
 
     def _optimizer_bytes(self, spans: list[Span], settings: StepSettings, n_processes: int) -> int:
         """The moments and the update's scratch, in the process that needs the most."""
@@ -196,6 +197,9 @@ class _Count:
         validated = max(1, BATCH_ROWS // self.seq_len) * self.seq_len
         validated = min(validated, rows) if self.paged else validated
         validation = self._scratch(validated, backward=False) + self._forms(self.matrices, validated, False)
+        if self.paged and self.backend.footprint.holds_host_copies:  # these take turns with the step
+            beyond = max(0, max(validation, self.largest_saved) - activations - scratch)
+            return {"activations": activations, "scratch": scratch + beyond}
         return {"activations": activations, "scratch": scratch, "validation": validation}
 
     def _ffn(self, layer: int, rows: int) -> tuple[int, int]:
@@ -227,13 +231,15 @@ class _Count:
         elements = rows * (3 * config.d_model + heads.width + heads.q_width)
         for slots, hidden in (ffns := {self._ffn(layer, rows) for layer in range(config.n_layers)}):
             elements += slots * (3 * hidden + config.d_model * (slots > rows))
-        shapes = {matrix.shape for matrix in self.matrices}
-        products = sum(footprint.matmul(shape, self._rows(shape, rows), dtype, backward) for shape in shapes)
+        shapes = {(matrix.shape, self.stored[matrix]) for matrix in self.matrices}
+        products = sum(
+            footprint.matmul(shape, self._rows(shape, rows), dtype, kind, backward) for shape, kind in shapes
+        )
         head = config.vocab_size, config.d_model
         n_chunks = math.ceil(rows * config.vocab_size * dtype.itemsize / self.backend.logits_bytes)
         chunk = math.ceil(rows / n_chunks)
         logits = chunk * config.vocab_size * dtype.itemsize
-        loss = logits + footprint.matmul(head, chunk, dtype, backward)
+        loss = logits + footprint.matmul(head, chunk, dtype, self.stored[self.head], backward)
         loss += self._forms([self.head], chunk, backward) * (backward and n_chunks > 1)
         # The gradient of gate and up, and its packed copy, may lie where the logits and theirs did.
         widest = max(2 * slots * hidden for slots, hidden in ffns) * dtype.itemsize

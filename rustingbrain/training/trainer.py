@@ -245,6 +245,7 @@ class Trainer:
         # The model's own loss cuts its batch as it likes, unless memory is short.
         size = n_rows if objective is model and not self._paged else self.micro_batch_size or n_rows
         total = 0.0
+        self.make_room()
         with self.paging() as pager:
             for rows in self._rounds(n_rows, min(size, self._most_rows(batch)), self.sharded):
                 own: Any = tuple(x[rows or slice(1)] for x in batch)
@@ -254,6 +255,11 @@ class Trainer:
                     found = objective.total(own, size, pager)[0]
                 total += found if rows else 0
         return sum(self.world.gather_all(total)) / max(objective.count(batch[-1])[1], 1)
+
+    def make_room(self) -> None:
+        """Where memory is short and the host's, frees the step's scratch for validating or saving."""
+        if self._paged and self.model.backend.footprint.holds_host_copies:
+            self._prepared = None
 
     def _most_rows(self, batch: tuple[np.ndarray, ...]) -> int:
         """Sharded processes must make equally many passes, so `total_loss` must not cut a round again."""

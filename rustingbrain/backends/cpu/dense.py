@@ -7,13 +7,14 @@ import numpy as np
 from ..host import HostBackend
 from ..operands import FLOAT32, Array, DType, Int8Weight, Weight
 from . import int8
+from .elementwise import add, copy_columns
 from .gemm import add_weight_gradient, gemm
 from .gemv import gemv
 from .launch import PoolBackend, kernel, or_nothing, row_tasks, task_rows
 from .replay import state
 from .simd import at, load, splat, store
 from .target import LANES
-from .weights import packed_weight
+from .weights import blocks, packed_weight
 
 MAX_BLAS_MULTIPLIES = 1 << 18
 """Up to so many multiplications, BLAS is done before a launch would be, and keeps to the calling thread."""
@@ -65,6 +66,14 @@ def dense(backend: PoolBackend, x: Array, weight: Weight, bias: Array | None = N
     y = backend.empty((len(x), weight.shape[0]), FLOAT32 if wide else x.dtype)
     if state.decoding or (len(x) <= MAX_GEMV_ROWS and x.dtype == FLOAT32):
         return gemv(backend.threads, y, x, weight, _one_segment(len(x)), bias=or_nothing(bias))
+    for first, block in (parts := blocks(weight, x)):
+        own_bias = None if bias is None else bias[first : first + block.shape[0]]
+        columns = backend.empty((len(x), block.shape[0]), y.dtype)
+        copy_columns(backend, _forward(backend, columns, x, block, own_bias), y, first)
+    return y if parts else _forward(backend, y, x, weight, bias)
+
+
+def _forward(backend: PoolBackend, y: Array, x: Array, weight: Weight, bias: Array | None) -> Array:
     packed = packed_weight(backend.threads, weight, x, forward=True)
     return gemm(backend.threads, y, x, packed, _one_segment(len(x)), bias=or_nothing(bias))
 
@@ -90,8 +99,18 @@ def dense_backward(
         sums = backend.empty((row_tasks(dy)[0], len(dbias)), FLOAT32)
         backend.launch_rows(_add_rows, dy, sums)
         dbias += np.add.reduce(sums)
-    if dx is not None:
+    if dx is None:
+        return
+    if not (parts := blocks(weight, x)):
         gemm(backend.threads, dx, dy, packed_weight(backend.threads, weight, x, forward=False), offsets)
+        return
+    total = None
+    for first, block in parts:
+        columns, term = backend.empty((len(x), block.shape[0]), dy.dtype), backend.empty(dx.shape, FLOAT32)
+        copy_columns(backend, dy, columns, first)
+        gemm(backend.threads, term, columns, packed_weight(backend.threads, block, x, forward=False), offsets)
+        total = term if total is None else add(backend, total, term)
+    copy_columns(backend, total, dx)
 
 
 def embedding(backend: PoolBackend, ids: Array, table: Weight, dtype: DType) -> Array:

@@ -5,7 +5,7 @@ import math
 from ..footprint import Footprint, Shape
 from ..operands import FLOAT32, DType
 from .memory import serves
-from .weights import worth_keeping
+from .weights import block_rows, worth_keeping
 
 REMADE_BYTES = 1 << 20
 """A float32 activation this large leaves the cache before its backward, and matmuls dwarf the pass that remakes it."""
@@ -27,5 +27,6 @@ class CpuFootprint(Footprint):
         kept = worth_keeping(rows // math.prod(weight[:-2]), dtype, in_step, stored)
         return math.prod(weight) * dtype.itemsize * kept
 
-    def matmul(self, weight: Shape, rows: int, dtype: DType, backward: bool) -> int:
-        return (math.prod(weight) + backward * rows * sum(weight[-2:])) * dtype.itemsize
+    def matmul(self, weight: Shape, rows: int, dtype: DType, stored: DType, backward: bool) -> int:
+        packed = math.prod(weight) // weight[-2] * block_rows(weight, rows, dtype, backward, stored)
+        return (packed + backward * rows * sum(weight[-2:])) * dtype.itemsize

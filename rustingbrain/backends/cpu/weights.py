@@ -1,5 +1,6 @@
 """Packs weights for a GEMM, and decides when to cache the packed copy."""
 
+import math
 from weakref import WeakKeyDictionary
 
 from ..operands import FLOAT32, Array, DType, Int8Weight, Weight
@@ -12,6 +13,8 @@ FEW_ROWS = 128
 """Below this many rows, packing a weight is a large part of multiplying by it."""
 MANY_ROWS = 1024
 """From here on it is under a twentieth, which is not worth memory."""
+BLOCK_BYTES = 32 << 20
+"""A matrix of over twice this size whose packed copy would not be kept is packed in blocks of about this size."""
 
 _reused: WeakKeyDictionary[Weight, set[tuple[DType, bool]]] = WeakKeyDictionary()
 
@@ -21,6 +24,23 @@ def worth_keeping(rows: int, dtype: DType, in_step: bool, stored: DType = FLOAT3
     if dtype.itemsize < stored.itemsize:
         return rows < MANY_ROWS
     return rows < FEW_ROWS and not in_step
+
+
+def block_rows(shape: tuple[int, ...], rows: int, dtype: DType, in_step: bool, stored: DType) -> int:
+    """How many of a matrix's rows are packed at a time, for a matmul with so many `rows`."""
+    n_bytes = math.prod(shape) * dtype.itemsize
+    if len(shape) > 2 or n_bytes <= 2 * BLOCK_BYTES or worth_keeping(rows, dtype, in_step, stored):
+        return shape[-2]
+    return -(-shape[0] // (-(-n_bytes // BLOCK_BYTES) * 64)) * 64
+
+
+def blocks(weight: Weight, x: Array) -> list[tuple[int, Weight]]:
+    """Each with its first row. Empty if the weight is packed whole."""
+    if type(weight) is not Weight or weight.value.size <= BLOCK_BYTES // 2:
+        return []
+    matrix = weight.operand
+    size = block_rows(matrix.shape, len(x), x.dtype, memory.in_step() or state.transient, matrix.dtype)
+    return [(top, Weight(matrix[top : top + size])) for top in range(0, len(matrix), size) if size < len(matrix)]
 
 
 def packed_weight(threads: int, weight: Weight, x: Array, forward: bool) -> Array:

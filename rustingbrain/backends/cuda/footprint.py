@@ -24,6 +24,8 @@ def update_bytes(backend: Backend, size: int, stacks: Collection[tuple[int, int,
 
 
 class CupyFootprint(Footprint):
+    holds_host_copies = False
+
     def __init__(self, device: Device) -> None:
         self._device = device
 
@@ -42,5 +44,5 @@ class CupyFootprint(Footprint):
 class CudaFootprint(CupyFootprint):
     """cuBLAS and the Triton kernels work in place."""
 
-    def matmul(self, weight: Shape, rows: int, dtype: DType, backward: bool) -> int:
+    def matmul(self, weight: Shape, rows: int, dtype: DType, stored: DType, backward: bool) -> int:
         return 0
