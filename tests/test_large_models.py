@@ -79,6 +79,12 @@ def test_a_large_matrix_is_packed_in_blocks(monkeypatch, precision):
     assert_close(rb.Trainer(lm).gradients(*arrays), wanted, 1e-5 if precision == "float32" else 1e-2)
 
 
+def test_validation_on_16_bit_state_leaves_no_packed_copy_of_the_weights():
+    trainer = rb.Trainer(lively(replace(DENSE, d_model=256)), state="bfloat16", micro_batch_size=1)
+    trainer.evaluate(*batch(0, 4))
+    assert not any(parameter.weight.layouts for parameter in trainer.model.parameters().values())
+
+
 def test_a_lazy_model_starts_from_the_same_weights():
     lazy, wanted = rb.TransformerLm(MOE, "numpy", seed=3, lazy=True), rb.TransformerLm(MOE, "numpy", seed=3)
     assert np.array_equal(lazy.layers[1].ffn.down.value, wanted.layers[1].ffn.down.value)

@@ -223,7 +223,7 @@ class _Count:
 
     def _forms(self, matrices: list[Parameter], rows: int, in_step: bool) -> int:
         form = self.backend.footprint.form
-        matrices = [p for p in matrices if not (self.sharded and p in self.paged)]
+        matrices = [p for p in matrices if p not in self.paged or (in_step and not self.sharded)]
         return sum(form(p.shape, self._rows(p.shape, rows), self.dtype, self.stored[p], in_step) for p in matrices)
 
     def _scratch(self, rows: int, backward: bool) -> int:

@@ -244,17 +244,24 @@ class Trainer:
         model, objective, n_rows = self.model, self._objective, len(batch[0])
         # The model's own loss cuts its batch as it likes, unless memory is short.
         size = n_rows if objective is model and not self._paged else self.micro_batch_size or n_rows
-        total = 0.0
-        self.make_room()
-        with self.paging() as pager:
-            for rows in self._rounds(n_rows, min(size, self._most_rows(batch)), self.sharded):
-                own: Any = tuple(x[rows or slice(1)] for x in batch)
-                if objective is model:
-                    found = total_loss(model, own[0], own[1], pager=pager)[0]
-                else:
-                    found = objective.total(own, size, pager)[0]
-                total += found if rows else 0
-        return sum(self.world.gather_all(total)) / max(objective.count(batch[-1])[1], 1)
+        totals = []
+
+        def run() -> None:
+            with self.paging() as pager:
+                for rows in self._rounds(n_rows, min(size, self._most_rows(batch)), self.sharded):
+                    own: Any = tuple(x[rows or slice(1)] for x in batch)
+                    if objective is model:
+                        found = total_loss(model, own[0], own[1], pager=pager)[0]
+                    else:
+                        found = objective.total(own, size, pager)[0]
+                    totals.append(found if rows else 0.0)
+
+        if self._paged:
+            self.make_room()
+            model.backend.transient(run)
+        else:
+            run()
+        return sum(self.world.gather_all(sum(totals))) / max(objective.count(batch[-1])[1], 1)
 
     def make_room(self) -> None:
         """Where memory is short and the host's, frees the step's scratch for validating or saving."""

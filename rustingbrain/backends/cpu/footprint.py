@@ -28,5 +28,5 @@ class CpuFootprint(Footprint):
         return math.prod(weight) * dtype.itemsize * kept
 
     def matmul(self, weight: Shape, rows: int, dtype: DType, stored: DType, backward: bool) -> int:
-        packed = math.prod(weight) // weight[-2] * block_rows(weight, rows, dtype, backward, stored)
+        packed = math.prod(weight) // weight[-2] * block_rows(weight, rows, dtype, True, stored)
         return (packed + backward * rows * sum(weight[-2:])) * dtype.itemsize
