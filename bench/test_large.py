@@ -19,6 +19,9 @@ from rustingbrain.diagnostics.workloads import SHAPES
 from rustingbrain.models.presets import PRESETS
 from rustingbrain.runs import execute
 
+from .conversations import conversations
+from .worker import peak_resident_mib
+
 MEMORY_CASES = {
     "float32": (1, 21, {}),
     "float32, sharded": (4, 21, dict(state="float32", shard=True)),
@@ -37,8 +40,6 @@ def launch(n, function, *arguments):
 
 def peak_memory(world, case, out):
     """Of two steps, a validation, a checkpoint and the saved model."""
-    from .worker import peak_resident_mib
-
     (_, n_layers, settings), plans, plan_memory = MEMORY_CASES[case], [], execute.plan_memory
     execute.plan_memory = lambda *arguments: plans.append(plan_memory(*arguments)) or plans[-1]
     config, threads = replace(PRESETS["large"].config, n_layers=n_layers), world.placement("cpu")[1]
@@ -77,6 +78,16 @@ def test_loss_with_16_bit_state(benchmark, record, request, optimizer):
         )
     means = {name: f"{mean(losses[3 * i : 3 * i + 3]):.4f}" for i, name in enumerate(ways)}
     record("validation loss, mean of three seeds", optimizer=optimizer, **means)
+
+
+def test_lora_on_int8(benchmark, record):
+    def tune(quantize):
+        model, examples = "HuggingFaceTB/SmolLM2-135M-Instruct", conversations(160)
+        return rb.finetune(model, examples, epochs=1, quantize=quantize, val_fraction=0.1, progress=False).history
+
+    for base, history in zip(("as stored", "int8"), (tune(None), benchmark.pedantic(tune, ["int8"])), strict=True):
+        losses = {"before": f"{history.val_loss_before:.3f}", "after": f"{history.val_loss:.3f}"}
+        record("LoRA: validation loss", base=base, **losses, **{"tokens/s": history.tokens_per_second})
 
 
 def fsdp2_steps(world, config):
