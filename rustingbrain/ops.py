@@ -71,7 +71,17 @@ def rope(x: Any, base: float = 10000.0, *, backend: Where = None) -> Any:
         call.require(len(x.shape) > 2 and x.shape[-1] % 2 == 0, "[..., seq, heads, head_dim] with an even head_dim")
         rows, (seq_len, n_heads, head_dim), run = call.rows(x, 2), x.shape[-3:], call.run
         tables = _rope_tables(run.backend, run.dtype, rows.shape[0], seq_len or 1, head_dim, number("base", base))
+        if packed := _packed(call, x.shape):
+            tables = packed.indices, tables[1]
         return call.result(fused.rotated(rows, Heads(n_heads, 0, head_dim), *tables), x.shape)
+
+
+def _packed(call: Call, shape: tuple[int, ...]) -> Any:
+    """The positions of a fine-tuning step in which examples share sequences, if this call is part of one."""
+    if packed := call.run.packed:
+        fits = shape[-3] == packed.seq_len and math.prod(shape[:-2]) == len(packed.indices)
+        call.require(fits, "whole sequences in a step of packed examples")
+    return packed
 
 
 @lru_cache(maxsize=8)
@@ -97,7 +107,10 @@ def attention(q: Any, k: Any, v: Any, window: int | None = None, *, backend: Whe
             q, k, v = map(call.tensor, (q, k, v))
             q, k, v = (concatenate([x, np.zeros((*x.shape[:-1], 1))], -1) for x in (q * math.sqrt(1 + 1 / n), k, v))
         qkv = fused.side_by_side(call.rows(q, 2), call.rows(k, 2), call.rows(v, 2))
-        y = fused.attention(qkv, Heads(n_heads, k.shape[-2], n + n % 2, window), 1 if 0 in shape else seq_len)
+        reach = packed.reach if (packed := _packed(call, shape)) else None
+        if reach is not None and window:
+            reach = call.run.backend.xp.minimum(reach, np.int32(window - 1))
+        y = fused.attention(qkv, Heads(n_heads, k.shape[-2], n + n % 2, window), 1 if 0 in shape else seq_len, reach)
         return call.result(y.reshape(-1, n + 1)[:, :n] if n % 2 else y, shape)
 
 
@@ -229,7 +242,7 @@ def _below_peak(x: Array, axis: int) -> Array:
 def where(condition: Any, x: Any, y: Any, *, backend: Where = None) -> Any:
     """x where the boolean array is true, and y elsewhere. All three broadcast."""
     with Call("where", backend, x, y, indices=condition) as call:
-        xp, mask = call.run.backend.xp, on_device(call.run.backend, brought(call.run.backend, condition))
+        xp, mask = call.run.backend.xp, on_device(call.run.backend, brought(call.run.backend, condition)).copy()
 
         def rule(_: Backend, x: Array, y: Array) -> Sequence[Any]:
             return xp.where(mask, x, y), lambda dz: xp.where(mask, dz, 0), lambda dz: xp.where(mask, 0, dz)

@@ -130,6 +130,22 @@ def sharded(world):
     assert together.evaluate(*batches[1]) == pytest.approx(alone.evaluate(*batches[1]), rel=1e-6)
 
 
+def sharded_fit(world, folder):
+    def loss(model, inputs, targets):
+        assert model.has_absent_weights
+        return -model.logprobs(inputs, targets).mean(axis=1)
+
+    lm, seen = rb.TransformerLm(DENSE, "cpu", threads=1, lazy=True), []
+    callbacks = [lambda history: seen.append(history.steps) or history.steps == 3] if world.rank == 0 else []
+    assert lm.fit(batch, 9, loss=loss, shard=True, callbacks=callbacks, progress=False).steps == 3
+    wanted = lm.logits([[1, 2]])
+    lm.save(f"{folder}/model")
+    world.barrier()
+    np.testing.assert_allclose(rb.load(f"{folder}/model", "cpu").logits([[1, 2]]), wanted, atol=1e-5)
+    lm.fit(batch, 1, shard=True, progress=False)
+    lm.fit(lambda step: batch(step, 1), 2, out=f"{folder}/run", progress=False)
+
+
 def on_simulated_cards(world):
     from mpi4py import MPI
 

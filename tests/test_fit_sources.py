@@ -28,13 +28,25 @@ def test_token_ids_train_alike_however_they_are_stored(tmp_path):
     (tmp_path / "llmc.bin").write_bytes(header + IDS.astype("<u2").tobytes())
     for name in ("uint16", "int32", "int64"):
         IDS.astype(name).tofile(tmp_path / f"{name}.BIN")
-    sources = [*tmp_path.iterdir(), IDS.tolist(), IDS.reshape(40, 100), [tmp_path / "0.npy", tmp_path / "1.npy"]]
+    sources = [
+        *tmp_path.iterdir(),
+        IDS.tolist(),
+        np.split(IDS, [7]),
+        IDS.reshape(40, 100),
+        [tmp_path / "0.npy", tmp_path / "1.npy"],
+    ]
     for i, part in enumerate(np.split(IDS, [1001])):
         np.save(tmp_path / f"{i}.npy", part)
     wanted = fit(IDS)
     for source in sources:
         history = fit(source)
         assert (history.losses, history.val_losses) == (wanted.losses, wanted.val_losses), source
+
+
+def test_a_wrong_id_does_not_make_a_file_read_as_narrower_ids(tmp_path):
+    np.array([5, 17, 70001, 9] * 50, "<u4").tofile(tmp_path / "a.bin")
+    with pytest.raises(ValueError, match="the id 70001"):
+        fit(tmp_path / "a.bin", lm=model(vocab_size=70000, d_model=8))
 
 
 def test_a_run_on_ids_needs_no_tokenizer_and_resumes(tmp_path):
@@ -78,7 +90,7 @@ def test_texts_in_memory_train_as_their_file_does(story, tmp_path):
     (file := tmp_path / "a.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     wanted = fit(file).losses
     assert fit(texts).losses == fit(iter(texts)).losses == fit(tmp_path.glob("*.jsonl")).losses == wanted
-    for missing in (["a.txt", "data/b", "my notes.txt"], [str(file), "my notes"]):
+    for missing in (["a.txt", "data/b", "my notes.txt"], [str(file), "my notes"], ["books", "crawl"]):
         with pytest.raises(FileNotFoundError):
             fit(missing)
 
@@ -112,11 +124,16 @@ def test_a_callback_sees_every_step_and_ends_the_run_whole(tmp_path):
     assert fit(IDS, 10, out=tmp_path, resume=True).steps == 10
 
 
-def test_patience_stops_and_keeps_the_best_weights():
+@pytest.mark.parametrize("way", ["plain", "16-bit", "checkpoints"])
+def test_patience_stops_and_keeps_the_best_weights(way, tmp_path):
+    options = {"plain": {}, "16-bit": dict(state="bfloat16"), "checkpoints": dict(out=tmp_path, save_every=2)}[way]
     lm, unrelated = model(), np.random.default_rng(0).integers(61, size=300)
-    history = fit(IDS, 500, lm, val=unrelated, val_every=5, patience=2)
-    assert history.steps == history.kept_step + 10 < 100
+    history = fit(IDS, 500, lm, val=unrelated, val_every=5, patience=2, **options)
+    assert history.steps == min(history.val_losses, key=history.val_losses.get) + 10 < 100
     windows = rb.Trainer(lm).evaluate(unrelated[:288].reshape(-1, 32), unrelated[1:289].reshape(-1, 32))
-    assert windows == pytest.approx(history.val_loss, abs=0.05) and windows < history.val_losses[history.steps]
+    assert (
+        windows == pytest.approx(min(history.val_losses.values()), abs=0.05)
+        and windows < history.val_losses[history.steps]
+    )
     with pytest.raises(ValueError, match="patience"):
         fit(batch, patience=1)

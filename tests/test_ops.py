@@ -113,6 +113,29 @@ def test_value_and_grad_differentiates_floats_and_passes_the_rest():
     assert not np.shares_memory(*rb.value_and_grad(lambda a, b: (a + b).sum())(x, x)[1])
 
 
+def test_equality_gives_a_mask():
+    x, mask = np.float32([1, 2, 3]), np.float32([1, 0, 1])
+    value, (dx, _) = rb.value_and_grad(lambda x, m: (ops.where(m == 0, 0.0, x) + x * (m != 1)).sum())(x, mask)
+    assert value == 6 and dx.tolist() == [1, 1, 1]
+
+
+def test_an_array_may_change_after_its_use():
+    def f(x):
+        weights, index, total = np.ones(3, np.float32), np.array([0]), 0
+        for _ in range(3):
+            total = total + (x * weights).sum() + 10 * x[index].sum()
+            weights *= 0.5
+            index += 1
+        return total
+
+    assert rb.value_and_grad(f)(np.ones(3, np.float32))[1][0].tolist() == [11.75] * 3
+
+
+def test_an_operation_takes_indices():
+    pick = nn.op(lambda xp, x, i: x[i], lambda xp, dy, x, i: (xp.eye(len(x))[i].T @ dy, None))
+    assert nn.check_gradient(pick, random(4), np.array([2, 0, 2], np.int16)) < 1e-6
+
+
 def test_numpy_refuses_a_tensor_and_so_does_a_later_call():
     kept = []
     with pytest.raises(TypeError, match=r"rb\.ops"):

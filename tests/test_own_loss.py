@@ -8,7 +8,10 @@ import pytest
 
 import rustingbrain as rb
 from rustingbrain import nn, ops
+from rustingbrain.data.examples.batches import PackedBatches
+from rustingbrain.models.transformer import Block
 from tests.toys import DENSE, MOE, batch, blobs, with_lively_weights
+from tests.tuning import examples, padded
 
 
 def lively(config=DENSE, backend="cpu", precision="float32", **options):
@@ -126,6 +129,45 @@ def test_a_block_of_ops_has_the_slope_of_its_loss_in_every_precision_and_generat
     text = "123" + lm.generate("123", 8, temperature=0)
     ids = lm.tokenizer.encode(text)
     assert lm.logits([ids])[0, 2:-1].argmax(axis=1).tolist() == ids[3:].tolist()
+
+
+def test_a_block_of_ops_keeps_packed_examples_apart():
+    lm, some = lively(block=GatedBlock), examples(20)
+    batches = PackedBatches(some, 8, lm.config.max_seq_len, None, seed=0)
+    alone = padded([some[i] for row in batches.members(0) for i in row])
+    assert_close(rb.Trainer(lm).gradients(*batches(0)), rb.Trainer(lm).gradients(*alone))
+
+
+def test_dropout_does_not_depend_on_the_split_of_rows_that_hold_two_sequences():
+    def loss(model, inputs, targets):
+        return mean_loss(model, inputs.reshape(-1, 16), targets.reshape(-1, 16)).reshape(-1, 2).sum(axis=1)
+
+    lm, pairs = lively(replace(DENSE, dropout=0.2)), [x.reshape(3, 2, 16) for x in batch(0, 6)]
+    assert_close(*(rb.Trainer(lm, loss=loss, micro_batch_size=n).gradients(*pairs) for n in (1, 3)))
+
+
+def test_an_own_projection_whose_backward_reads_its_result_and_a_block_without_a_branch():
+    class Squashed(nn.Module):
+        def __init__(self, dense):
+            self.dense, self.factor = dense, nn.Parameter((), mean=1.0)
+
+        def __call__(self, x):
+            return self.finish(ops.tanh(self.dense(x) * self.factor))
+
+    def gradients(finish, **options):
+        class Own(Block):
+            def __init__(self, config, layer):
+                super().__init__(config, layer)
+                self.attention.qkv = Squashed(self.attention.qkv)
+                self.attention.qkv.finish = finish
+
+            def __call__(self, *arguments):
+                residual, branch = super().__call__(*arguments)
+                return residual + branch, None
+
+        return rb.Trainer(lively(block=Own), **options).gradients(*batch(0))
+
+    assert_close(gradients(lambda y: y, recompute=1), gradients(lambda y: y * 1))
 
 
 def test_a_network_takes_a_loss():

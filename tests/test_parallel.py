@@ -47,6 +47,12 @@ def test_three_sharded_processes_match_one():
 
 
 @needs_mpi
+def test_a_sharded_fit_with_a_callback_in_one_process_is_saved_and_goes_on_unsharded(tmp_path):
+    done = launch(2, "sharded_fit", tmp_path)
+    assert (done.returncode, done.stdout) == (0, "2 processes agree\n"), done.stderr
+
+
+@needs_mpi
 def test_sharded_runs_begin_resume_and_finetune_as_one_process_does(corpus, tmp_path):
     shape = flags(dict(tokenizer="char", n_layers=2, seq_len=32, batch_size=5, n_experts=3, precision="float32"))
 

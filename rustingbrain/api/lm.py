@@ -105,7 +105,7 @@ class TransformerLm(Transformer):
         "char", a path or a Tokenizer. With `out`, checkpoints, metrics and the result go there, and `resume` takes up
         the latest checkpoint. Ctrl-C stops after the current step.
         """
-        self.refuse_to_train_quantized()
+        self.check_trainable()
         paths, data = ([], text) if callable(text) else sorted_out(text)
         val = settings.get("val")
         if val is not None:
@@ -202,7 +202,9 @@ class TransformerLm(Transformer):
         """
         from ..formats import gguf
 
-        gguf.write(Path(path), self, self.need_tokenizer(), type, context_length, overwrite)
+        with self.read_by_first_process() as writes:
+            if writes:
+                gguf.write(Path(path), self, self.need_tokenizer(), type, context_length, overwrite)
 
     def add_adapter(
         self,
@@ -230,6 +232,11 @@ class TransformerLm(Transformer):
 
     def save_adapter(self, path: StrPath, *, base: StrPath | None = None, overwrite: bool = False) -> None:
         """Write the adapter alone, as a PEFT folder. `base` is where `rb.load` will find the model that it adapts."""
+        with self.read_by_first_process() as writes:
+            if writes:
+                self._save_adapter(path, base, overwrite)
+
+    def _save_adapter(self, path: StrPath, base: StrPath | None, overwrite: bool) -> None:
         config = self._need_adapter()
         if base is None and self.source is None:
             raise ValueError(

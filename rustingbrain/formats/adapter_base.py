@@ -42,7 +42,7 @@ def tensor_digest(tensor: np.ndarray) -> str:
 
     That covers every element at the speed of memory, and is the same in every precision that a model is opened in.
     """
-    if tensor.ndim == 1:
+    if tensor.ndim < 2:
         return _gains_digest(tensor)
     bits = tensor.astype(BFLOAT16, copy=False).view(np.uint16).reshape(-1, tensor.shape[-1])
     return hashlib.sha256(b"".join(bits.sum(axis, np.uint16).tobytes() for axis in (0, 1))).hexdigest()

@@ -57,7 +57,7 @@ def save(
     dither = merged and stored == BFLOAT16
 
     def converted(x: np.ndarray) -> np.ndarray:
-        if x.ndim == 1:
+        if x.ndim < 2:
             return x.astype(of_vectors, copy=False)
         return lora.dithered(x) if dither else x.astype(stored, copy=False)
 

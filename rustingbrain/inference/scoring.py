@@ -8,10 +8,13 @@ import numpy as np
 from ..backends.operands import IGNORED
 from ..data.tokenizer import Tokenizer
 from ..models.transformer import BATCH_ROWS, Transformer
+from ..nn.tensor import current_pass
 
 
 def score(model: Transformer, tokenizer: Tokenizer, prompt: Any, completions: Sequence[str]) -> np.ndarray:
     """The prompt has the tokens that `generate` or `chat` would give it, and no end token is added."""
+    if current_pass.get():
+        raise ValueError("score works on text, which a step does not have. Inside a loss, call logprobs.")
     if isinstance(prompt, str):
         context, text = tokenizer.encode_prompt(prompt), prompt
     else:

@@ -151,7 +151,8 @@ class Transformer(Layers, nn.Model):
             hidden = self.hidden(run, inputs.ravel(), self.positions(inputs, targets))
         else:
             ids, indices, reach, scored = self.backend.split_packed(inputs, seq_len)
-            hidden = self.hidden(run, ids, Positions(seq_len, indices, self.rope_table(seq_len), targets, reach=reach))
+            run.packed = Positions(seq_len, indices, self.rope_table(seq_len), targets, reach=reach)
+            hidden = self.hidden(run, ids, run.packed)
             losses.fill(0)
             hidden = ops.some_rows(hidden, scored)
             targets = self.backend.take_rows(targets, scored)
@@ -175,22 +176,25 @@ class Transformer(Layers, nn.Model):
 
     def logits(self, ids: Any) -> Any:
         """NumPy float32 [batch, seq, vocab], for integer ids [batch, seq]. Inside a loss it is a Tensor."""
-        return self._outputs(lambda hidden: head.logits_tensor(self.head, hidden), ids)
+        return self._outputs(lambda hidden: head.logits_tensor(self.head, hidden), [self.config.vocab_size], ids)
 
     def hidden_states(self, ids: Any) -> Any:
         """What the head sees, after the last norm: NumPy [batch, seq, d_model]. Inside a loss it is a Tensor."""
-        return self._outputs(lambda hidden: hidden, ids)
+        return self._outputs(lambda hidden: hidden, [self.config.d_model], ids)
 
     def logprobs(self, inputs: Any, targets: Any) -> Any:
         """Each target's log-probability, or 0 where it is -100: NumPy [batch, seq]. Inside a loss it is a Tensor.
 
         targets[:, i] is the token that follows inputs[:, i]. The logits are made a chunk at a time.
         """
-        return self._outputs(lambda hidden, flat: 0 - head.token_losses(self.head, hidden, flat), inputs, targets)
+        return self._outputs(lambda hidden, flat: 0 - head.token_losses(self.head, hidden, flat), [], inputs, targets)
 
-    def _outputs(self, finish: Callable[..., Tensor], *ids: Any) -> Any:
-        """finish(hidden, *flat targets), cut into sequences."""
-        if run := current_pass.get():
+    def _outputs(self, finish: Callable[..., Tensor], width: list[int], *ids: Any) -> Any:
+        """finish(hidden, *flat targets), which has this `width` for each token, cut into sequences."""
+        if (run := current_pass.get()) and run.only_shapes:
+            run.n_tokens += ids[0].size if run.model is self else 0
+            return lift(run, run.backend.zeros((*ids[0].shape, *width)))
+        if run:
             return self._in_loss(run, finish, *ids)
         ids = self.check_batch(*ids) if len(ids) > 1 else (self.check_ids("ids", *ids),)
         (n, seq_len), backend = ids[0].shape, self.backend
@@ -222,14 +226,13 @@ class Transformer(Layers, nn.Model):
         positions = Positions(seq_len, indices, self.rope_table(seq_len))
         if outer.model is self:
             run = outer
-            run.n_tokens += inputs.size
         else:
             run = Pass(backend, self.dtype)
             backend.retain(self, *(parameter.weight for parameter in self.parameters().values()))
             if not backend.capturing:
                 self.backend.synchronize()  # its table of positions may still be on its way
         first_sequence = run.first_row
-        run.first_row *= seq_len
+        run.first_row *= max(1, inputs.size // run.n_rows)
         hidden = self.hidden(run, inputs.ravel(), positions)
         y = run.stage(1 + len(self.layers), finish, hidden, *(x.ravel() for x in targets))
         run.first_row = first_sequence

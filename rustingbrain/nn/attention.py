@@ -74,6 +74,9 @@ class Attention(Module):
         # The projection's bias rides on RoPE's pass, unless the user has put another layer there.
         bias = self.qkv.bias if type(self.qkv) is Dense else None
         qkv = ops.dense(x, self.qkv.weight, adapter=self.qkv.adapter) if bias else self.qkv(x)
+        if type(self.qkv) is not Dense:  # what follows works in place, and that layer's backward may read its result
+            qkv = qkv.astype(x.run.dtype)
+            qkv = qkv.moved(qkv.data.copy(), lambda dy: dy) if x.run.training else qkv
         if self.q_norm and self.k_norm:
             gains = self.q_norm.weight, self.k_norm.weight
             qkv = ops.norm_rope(qkv, heads, indices, table, bias, gains, self.q_norm.eps)

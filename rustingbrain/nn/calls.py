@@ -25,7 +25,7 @@ def placement(operands: Sequence[Any], asked: str | Backend | None) -> tuple[Bac
     for x in operands:
         if is_on_gpu(x):
             gpu_array = x
-        elif not isinstance(x, np.ndarray):
+        elif not isinstance(x, np.ndarray | np.generic):
             continue
         if (dtype is None and is_float(x)) or x.dtype == FLOAT64:
             dtype = x.dtype
@@ -173,4 +173,4 @@ def checked_indices(run: Pass, name: str, indices: Any, size: int, ignorable: bo
         fits = ((wide >= 0) & (wide < size)) | ((wide == IGNORED) & ignorable)
         run.all_in_range.append(fits.all())
         indices = xp.where(fits, wide, 0)
-    return indices.astype(np.int32, order="C", copy=False)
+    return indices.astype(np.int32, order="C", copy=run.training)

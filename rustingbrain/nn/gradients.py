@@ -28,7 +28,7 @@ def value_and_grad(function: Callable[..., Any], backend: str | Backend | None =
         run = Pass(device, dtype, gradients={})
         with device.active(), run:
             floats = {i: x for i, x in enumerate(arguments) if type(x) is float or is_float(x)}
-            tensors = {i: Tensor(lift(run, brought(device, x)).data, run) for i, x in floats.items()}
+            tensors = {i: Tensor(lift(run, brought(device, x), stays=True).data, run) for i, x in floats.items()}
             value = lift(run, function(*(tensors.get(i, x) for i, x in enumerate(arguments)), **keywords))
             if value.data.size != 1:
                 raise ValueError(f"The function must return a scalar, not shape {value.shape}. Take its sum or mean.")

@@ -137,6 +137,8 @@ class Model(Module):
     has_absent_weights = False
     shards: Any = None
     """The Trainer's storage, while the weights are sharded over its processes."""
+    writes = True
+    """False in all processes but the first, once the model has been sharded."""
 
     def __init__(
         self,
@@ -185,7 +187,7 @@ class Model(Module):
 
     def read_by_first_process(self) -> AbstractContextManager[bool]:
         """Around code that reads weights, which is to run only where this gives True. See `PagedStorage.served`."""
-        return self.shards.served() if self.shards else nullcontext(True)
+        return self.shards.served() if self.shards else nullcontext(self.writes)
 
     def replace_weight(self, parameter: Parameter, host: np.ndarray) -> None:
         """Of a sharded matrix, only this process's share is kept."""
@@ -194,7 +196,9 @@ class Model(Module):
         else:  # a trainer's recorded step holds the old address, and must notice
             parameter.weight, self.storage = self._placed(parameter, host), None
 
-    def refuse_to_train_quantized(self) -> None:
+    def check_trainable(self) -> None:
+        if late := [name for name, parameter in self.parameters().items() if not hasattr(parameter, "weight")]:
+            raise ValueError(f"{late[0]} was added after the model was built. Make it part of a block.")
         if any(p.trainable and isinstance(p.weight, Int8Weight) for p in self.parameters().values()):
             self.refuse_if_quantized("trained, except through an adapter")
 

@@ -11,33 +11,45 @@ from . import float8
 from .lora import Adapter, ExpertAdapter
 from .module import Parameter
 from .tape import Pass
-from .tensor import Tensor, contiguous, lift, pass_of
+from .tensor import Operand, Tensor, contiguous, lift, on_device, pass_of
 
 
 def op(forward: Callable[..., Array], backward: Callable[..., Any]) -> Callable[..., Tensor]:
     """A new operation on tensors, parameters and arrays, with a backward of your own. `check_gradient` tests it.
 
     `forward(xp, *inputs)` returns one array. `backward(xp, dy, *inputs)` returns the gradient of each input: an array
-    for a single input, else a tuple. `xp` is NumPy or CuPy. Both see wide arrays, and must not change them.
+    for a single input, else a tuple, with None for one that has none. `xp` is NumPy or CuPy. Both see floats as wide
+    arrays, and must not change them.
     """
 
     def apply(*inputs: Any) -> Tensor:
+        if not any(isinstance(x, Operand) for x in inputs):
+            raise ValueError("An operation needs at least one Tensor or Parameter among its inputs.")
         run = pass_of(*inputs)
-        xp, widen, tensors = run.backend.xp, run.backend.widen, [lift(run, x) for x in inputs]
-        arrays = [x.data for x in tensors]
+        xp = run.backend.xp
+        tensors = [None if _holds_indices(x) else lift(run, x) for x in inputs]
+        arrays = [x.data if x else on_device(run.backend, given) for x, given in zip(tensors, inputs, strict=True)]
+
+        def widen(x: Array) -> Array:
+            return x if _holds_indices(x) else run.backend.widen(x)
 
         def play(dy: Array) -> list[Array]:
             gradients = backward(xp, *map(widen, [dy, *arrays]))
             gradients = gradients if isinstance(gradients, tuple | list) else (gradients,)
-            if (found := [g.shape for g in gradients]) != (wanted := [a.shape for a in arrays]):
+            found, wanted = [getattr(g, "shape", None) for g in gradients], [a.shape for a in arrays]
+            if len(found) != len(wanted) or any(a not in (None, b) for a, b in zip(found, wanted, strict=True)):
                 raise ValueError(f"An operation's backward gave gradients of shapes {found} for inputs of {wanted}.")
-            return [contiguous(gradient, x.dtype) for gradient, x in zip(gradients, arrays, strict=True)]
+            return [g if g is None else contiguous(g, x.dtype) for g, x in zip(gradients, arrays, strict=True)]
 
         narrow = all(x.dtype == run.dtype for x in inputs if isinstance(x, Tensor))
         y = contiguous(forward(xp, *map(widen, arrays)), run.dtype if narrow else accumulation_dtype(run.dtype))
         return run.record(play, tensors, y, learns=False)[0]
 
     return apply
+
+
+def _holds_indices(x: Any) -> bool:
+    return not isinstance(x, Operand) and getattr(getattr(x, "dtype", None), "kind", "f") in "iub"
 
 
 def _rows_for(x: Tensor, parameter: Parameter) -> Tensor:

@@ -42,9 +42,15 @@ class Pass:
     unwritten: set[Any] = field(default_factory=set)
     """The matrices whose gradients still hold what the last step left. The passes of a step share this set."""
     float8: "Float8State | None" = None
+    packed: Any = None
+    """The `Positions`, if several examples share a sequence."""
     pager: Pager | None = None
     model: object = None
     """In a user's loss, the model that is being trained. Any other that the loss calls is a constant."""
+    n_rows: int = 1
+    """Of the arrays that the loss is given."""
+    only_shapes: bool = False
+    """Language models give zeros without running, so that the tokens can be counted."""
     n_tokens: int = 0
     """That the loss has sent through that model."""
     stand_ins: dict[Any, Array] = field(default_factory=dict)
@@ -140,7 +146,7 @@ class Pass:
 
         def backward(*arrived: Array | None) -> list[Array | None]:
             tensors, outputs = call(start)
-            for output, gradient in zip(outputs, arrived, strict=True):
+            for output, gradient in zip(filter(None, outputs), arrived, strict=True):
                 self._collect(output.node, gradient)
             del outputs
             start.backward()
@@ -149,7 +155,8 @@ class Pass:
         unrecorded = replace(start, gradients=None)
         outputs = call(unrecorded)[1]
         self.dropout_sites = unrecorded.dropout_sites
-        return self.record(backward, inputs, *(y.data for y in outputs))
+        recorded = iter(self.record(backward, inputs, *(y.data for y in outputs if y)))
+        return [y and next(recorded) for y in outputs]  # a block may hand on no branch
 
     def backward(self) -> None:
         """Play the tape, once the loss has given its input a gradient."""

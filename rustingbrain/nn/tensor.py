@@ -115,13 +115,38 @@ class Operand:
         x = self.tensor
         return x.moved(x.data.T, lambda dy: dy.T)
 
+    def sum(self, axis: Axes = None, keepdims: bool = False) -> "Tensor":
+        return self.tensor.sum(axis, keepdims)
+
+    def detach(self) -> "Tensor":
+        """The same values, through which no gradient flows."""
+        x = self.tensor
+        return Tensor(x.data, x.run, constant=True)
+
+    def __lt__(self, other: Any) -> Array:
+        return self._compared("less", other)
+
+    def __le__(self, other: Any) -> Array:
+        return self._compared("less_equal", other)
+
+    def __gt__(self, other: Any) -> Array:
+        return self._compared("greater", other)
+
+    def __ge__(self, other: Any) -> Array:
+        return self._compared("greater_equal", other)
+
+    def _compared(self, name: str, other: Any) -> Array:
+        x = self.tensor
+        backend = x.run.backend
+        return getattr(backend.xp, name)(backend.widen(x.data), backend.widen(lift(x.run, other).data))
+
 
 @dataclass(eq=False, slots=True)
 class Tensor(Operand):
     """An array in a pass, whose operations are recorded for the backward. A model's are [rows, width], a row a token.
 
     It has `+ - * / @ **`, negation, indexing, `reshape`, `swapaxes`, `T`, `sum` and `mean`, as a NumPy array does.
-    `< <= > >=` give boolean arrays, for `ops.where`.
+    Comparisons give boolean arrays, for `ops.where`.
     """
 
     data: Array
@@ -151,10 +176,6 @@ class Tensor(Operand):
 
     def as_tensor(self, run: "Pass") -> "Tensor":
         return self
-
-    def detach(self) -> "Tensor":
-        """The same values, through which no gradient flows."""
-        return Tensor(self.data, self.run, constant=True)
 
     def kept(self) -> Callable[[], Array]:
         """What a record holds to have `data` in its backward."""
@@ -206,21 +227,14 @@ class Tensor(Operand):
     def _axes(self, axis: Axes) -> tuple[int, ...]:
         return tuple(range(self.ndim)) if axis is None else normalize_axis_tuple(axis, self.ndim)
 
-    def __lt__(self, other: Any) -> Array:
-        return self._compared("less", other)
+    def __eq__(self, other: Any) -> Array:
+        return NotImplemented if other is None else self._compared("equal", other)
 
-    def __le__(self, other: Any) -> Array:
-        return self._compared("less_equal", other)
+    def __ne__(self, other: Any) -> Array:
+        return NotImplemented if other is None else self._compared("not_equal", other)
 
-    def __gt__(self, other: Any) -> Array:
-        return self._compared("greater", other)
-
-    def __ge__(self, other: Any) -> Array:
-        return self._compared("greater_equal", other)
-
-    def _compared(self, name: str, other: Any) -> Array:
-        backend = self.run.backend
-        return getattr(backend.xp, name)(backend.widen(self.data), backend.widen(lift(self.run, other).data))
+    def __hash__(self) -> int:
+        return id(self)
 
 
 def fuses(a: Array, b: Array) -> bool:
@@ -251,13 +265,16 @@ def on_device(backend: Backend, x: Any) -> Array:
     return array if type(array) is backend.array_type else backend.constant(array, array.dtype)
 
 
-def lift(run: "Pass", x: Any) -> Tensor:
-    """Any operand as a tensor. An array becomes a constant in the compute type, if it has that, and else a wide one."""
+def lift(run: "Pass", x: Any, stays: bool = False) -> Tensor:
+    """Any operand as a tensor. An array becomes a constant in the compute type, if it has that, and else a wide one.
+
+    In training it is copied, unless it `stays` as it is: its owner may change it before the backward reads it.
+    """
     if isinstance(x, Operand):
         return x.as_tensor(run)
     x = on_device(run.backend, x)
     dtype = run.dtype if x.dtype == run.dtype else accumulation_dtype(run.dtype)
-    return Tensor(contiguous(x, dtype), run, constant=True)
+    return Tensor(x.astype(dtype, order="C", copy=run.training and not stays), run, constant=True)
 
 
 def apply(function: Callable[..., Sequence[Any]], *operands: Any) -> Tensor:
@@ -303,8 +320,8 @@ def _divide(_: Backend, a: Array, b: Array) -> Sequence[Any]:
 
 def _index_part(backend: Backend, part: Any) -> Any:
     if isinstance(part, list | np.ndarray):
-        return on_device(backend, np.asarray(part, None if len(np.ravel(part)) else np.int32))
-    return part
+        return on_device(backend, np.array(part, None if len(np.ravel(part)) else np.int32))
+    return part.copy() if hasattr(part, "ndim") else part
 
 
 def _matmul(left: Any, right: Any) -> Tensor:

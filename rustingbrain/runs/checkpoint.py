@@ -207,7 +207,7 @@ class Checkpointer:
         self._best_file = tempfile.SpooledTemporaryFile(max_size=4 * SMALL_MODEL)  # noqa: SIM115 (see close)
         with self.lm.backend.active():
             for parameter in self._trainable.values():
-                np.save(self._best_file, self.lm.backend.to_numpy(parameter.value))
+                np.save(self._best_file, self.lm.backend.to_numpy(self.lm.backend.widen(parameter.value)))
 
     def close(self) -> None:
         if self._best_file:

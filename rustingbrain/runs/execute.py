@@ -46,6 +46,11 @@ def execute(lm: "TransformerLm", data: TrainingData, run: Run) -> History:
         restore(lm, run.checkpoint)
     base_digest = adapter_base.digest(lm) if lm.adapter_config and run.folder else ""
     _settle_source(lm, run, config, base_digest)
+    if lm.quantize and run.out and lm.source is None:
+        raise ValueError(
+            "An adapter on quantized weights needs its base in a folder that lasts, which a checkpoint is not. "
+            "Save the exact model to a folder of its own, and start from that."
+        )
     if run.progress:
         say(lm.where + (f"; {world.size} processes" if world.size > 1 else ""))
         say(f"{lm.n_parameters:,} parameters; {data.description}")

@@ -50,6 +50,8 @@ class StepLoop:
     ) -> None:
         self.trainer, self.data, self.config, self.history = trainer, data, config, history
         self.signal, self.callbacks, self.logger, self.checkpointer = run.signal, run.callbacks, logger, checkpointer
+        self.has_callbacks = any(trainer.world.gather_all(bool(run.callbacks)))
+        """In any process."""
         self.tokens_per_step = math.prod(data.shape)
         self.max_steps = config.max_steps(self.tokens_per_step)
         self.steps = history.steps
@@ -73,7 +75,7 @@ class StepLoop:
             self.step()
             save = self._checkpoint_is_due()
             validate = (save or self._validation_is_due()) and not self.history.interrupted
-            if not (self.ended or validate or self.callbacks or self._log_is_due()):
+            if not (self.ended or validate or self.has_callbacks or self._log_is_due()):
                 continue  # the host runs ahead of the device
             self.read_losses()
             self.check_divergence()
@@ -155,7 +157,9 @@ class StepLoop:
         if self.sample_loss is None:
             self.sample_loss = self.trainer.evaluate(*held_out(history.sample_tokens))
         loss = self._final_validation(history.tokens) if history.spent >= 1 else self.sample_loss
-        history.val_losses[self.steps] = loss
+        # When checkpoints fall must not decide when patience runs out.
+        if not self.config.patience or self._validation_is_due():
+            history.val_losses[self.steps] = loss
         self._line.update(self._in_both_units("val_", loss))
 
     def _final_validation(self, tokens_trained: int) -> float:
@@ -169,7 +173,7 @@ class StepLoop:
         stop = False
         if patience and self.sample_loss is not None and len(losses) > patience:
             stop = not min(losses[-patience:]) < min(losses[:-patience])
-        if self.callbacks:
+        if self.has_callbacks:
             answers = [callback(self.history) for callback in self.callbacks]
             stop = any(self.trainer.world.gather_all(stop or any(x is True or x is np.True_ for x in answers)))
         return stop

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -98,12 +98,16 @@ def function_data(lm: "TransformerLm", batch_of: Callable[[int], Any], val: Any,
     objective: Any = OwnLoss(lm, config.loss) if config.loss else lm
 
     def arrays(batch: Any) -> Any:
+        if isinstance(batch, Mapping) or not (config.loss or (isinstance(batch, tuple | list) and len(batch) == 2)):
+            raise ValueError("A batch is a tuple of arrays: inputs and targets, or those that the loss takes.")
         return tuple(batch) if isinstance(batch, tuple | list) else (batch,)
 
     first = arrays(batch_of(0))
     checked = objective.check_batch(*first)
-    # A loss may send several sequences through the model for each row.
-    row_tokens = objective.total(tuple(x[:1] for x in checked), 1)[1] or 1 if config.loss else checked[1].shape[1]
+    row_tokens = checked[-1][0].size
+    if config.loss:  # it may send several sequences through the model for each row
+        some = tuple(x[: config.micro_batch_size or 2] for x in checked)
+        row_tokens = max(1, objective.count_tokens(some) // len(some[0]))
     held_out = None if val is None else objective.check_batch(*arrays(val))
     return TrainingData(
         tokenizer=lm.tokenizer,

@@ -118,6 +118,8 @@ def plan_memory(
 def _ways_to_store(settings: StepSettings, backend: Backend, dtype: DType, n_processes: int) -> list[StepSettings]:
     """Sharding comes before 16-bit state, because it leaves the result as it is."""
     possible = ["float32", "bfloat16"] if can_be_narrow(backend, dtype) else ["float32"]
+    if settings.state not in (None, *possible):
+        raise ValueError(f"--state bfloat16 needs --precision bfloat16 on this backend, not {dtype.name}.")
     states = [settings.state] if settings.state else possible
     shards = [False] if n_processes == 1 else [False, True] if settings.shard is None else [settings.shard]
     return [replace(settings, state=state, shard=shard) for state in states for shard in shards]

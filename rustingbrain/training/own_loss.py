@@ -38,7 +38,7 @@ class OwnLoss:
 
     def loss(self, run: Pass, *batch_and_losses: Array) -> None:
         *batch, losses = batch_and_losses
-        run.model, xp = self.model, run.backend.xp
+        run.model, run.n_rows, xp = self.model, len(losses), run.backend.xp
         with run:
             y = self.function(self.model, *batch)
         if not isinstance(y, Tensor) or y.shape != losses.shape:
@@ -55,15 +55,19 @@ class OwnLoss:
         losses[...] = run.backend.widen(y.data) * factor
         y.node.gradient = factor.astype(y.dtype, copy=False)
 
-    def total(self, batch: tuple[np.ndarray, ...], size: int, pager: Pager | None = None) -> tuple[float, int]:
-        """The summed loss of a checked batch, `size` rows at a time, and the tokens that went through the model."""
-        backend, total, n_tokens = self.model.backend, 0.0, 0
-        with backend.active():
-            for start in range(0, len(batch[0]), size):
-                arrays = [backend.asarray(x[start : start + size]) for x in batch]
-                run = Pass(backend, self.model.dtype, pager=pager)
-                losses = backend.empty((len(arrays[0]),), accumulation_dtype(run.dtype))
-                self.loss(run, *arrays, losses)
-                total += float(backend.to_numpy(losses).sum(dtype=np.float64))
-                n_tokens += run.n_tokens
-        return total, n_tokens
+    def total(self, batch: tuple[np.ndarray, ...], size: int, pager: Pager | None) -> float:
+        """The summed loss of a checked batch, `size` rows at a time."""
+        parts = (tuple(x[start : start + size] for x in batch) for start in range(0, len(batch[0]), size))
+        return sum(self._sum(Pass(self.model.backend, self.model.dtype, pager=pager), part) for part in parts)
+
+    def count_tokens(self, batch: tuple[np.ndarray, ...]) -> int:
+        """That the loss sends through the model, which does not run."""
+        run = Pass(self.model.backend, self.model.dtype, only_shapes=True)
+        self._sum(run, batch)
+        return run.n_tokens
+
+    def _sum(self, run: Pass, batch: tuple[np.ndarray, ...]) -> float:
+        with run.backend.active():
+            losses = run.backend.empty((len(batch[0]),), accumulation_dtype(run.dtype))
+            self.loss(run, *map(run.backend.asarray, batch), losses)
+            return float(run.backend.to_numpy(losses).sum(dtype=np.float64))

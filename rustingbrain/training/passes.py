@@ -29,21 +29,27 @@ class Passes:
     recompute: int
 
     def __call__(self, dropout_key: Array, *batch: Array) -> None:
+        if not (self.float8 or self.paged):  # a small Network's step would notice two empty contexts
+            self._run_all(dropout_key, batch)
+            return
+        with self.float8.step() if self.float8 else nullcontext(), self.paged.passes() if self.paged else nullcontext():
+            self._run_all(dropout_key, batch)
+        if self.paged:
+            self.paged.zero_unused()
+
+    def _run_all(self, dropout_key: Array, batch: tuple[Array, ...]) -> None:
         storage, paged, model = self.storage, self.paged, self.storage.model
         gradients, unwritten = (paged or storage).gradients, set(storage.stale)
-        with self.float8.step() if self.float8 else nullcontext(), paged.passes() if paged else nullcontext():
-            for rows in self.rounds:
-                run = Pass(model.backend, model.dtype, gradients, dropout_key, recompute=self.recompute)
-                run.unwritten, run.float8 = unwritten, self.float8
-                run.pager = paged or (self.exchange if rows is self.rounds[-1] else None)
-                if rows:
-                    self._run(run, rows, batch)
-                else:
-                    self._run_idle(run, batch)
+        for rows in self.rounds:
+            run = Pass(model.backend, model.dtype, gradients, dropout_key, recompute=self.recompute)
+            run.unwritten, run.float8 = unwritten, self.float8
+            run.pager = paged or (self.exchange if rows is self.rounds[-1] else None)
+            if rows:
+                self._run(run, rows, batch)
+            else:
+                self._run_idle(run, batch)
         for parameter in unwritten:  # no pass used it
             storage.gradients[parameter].fill(0)
-        if paged:
-            paged.zero_unused()
 
     def _run(self, run: Pass, rows: slice, batch: tuple[Array, ...]) -> None:
         n = len(batch[0])

@@ -136,6 +136,7 @@ class PagedStorage(Pager):
                     weight.value[...] = parameter.weight.value
                 parameter.weight = weight
         self._model.shards = self if self.moves_weights else None
+        self._model.writes = not (self.moves_weights and self._world.rank)
         self._model.has_absent_weights |= self.moves_weights
         self.share_weights()
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from ..backends import Backend
 from ..backends.operands import Array, DType, Status, accumulation_dtype
+from ..backends.overrides import runs
 from ..backends.signatures import checked_once
 from ..checks import number, one_of, whole_number
 from ..models import miniature
@@ -78,7 +79,7 @@ class Trainer:
         shard: bool = False,
         world: World | None = None,
     ) -> None:
-        model.refuse_to_train_quantized()
+        model.check_trainable()
         self.model, self.schedule, self.steps, self.world = model, schedule, 0, world or World()
         self.optimizer = optimizer or AdamW()
         if not isinstance(self.optimizer, Optimizer):
@@ -107,6 +108,7 @@ class Trainer:
             state=state,
             shard=self.sharded,
         )
+        self._leave_other_shards()
         with backend.active():
             self._link, status = self.world.connect(backend), backend.zeros((len(Status),), self._wide)
             self._paged = None
@@ -174,9 +176,15 @@ class Trainer:
     def _attach(self) -> None:
         """A recorded step holds the addresses of frozen parameters too, which another trainer may have moved."""
         if self._storage.attach():
+            self._leave_other_shards()
             self._prepared = None
             if self._paged:
                 self._paged.attach()
+
+    def _leave_other_shards(self) -> None:
+        """An earlier trainer may have sharded the model, whose weights this one takes over whole."""
+        if not self.sharded:
+            self.model.shards, self.model.writes = None, True
 
     def _mark_updated(self) -> None:
         for parameter in (self._paged or self._storage).gradients:
@@ -220,8 +228,9 @@ class Trainer:
         if self._prepared is None or self._prepared[0] != key:
             self._prepared = None  # only the latest is kept, since each holds its memory
             tally = self.model.backend.zeros((n_losses + self._updater.n_slots,), self._wide)
-            # A loss of the user's own may run a block twice, so its gradient is not complete after one backward.
-            exchange = self._updater.exchange if self._objective is self.model else None
+            # The user's own code may run a block twice, so that its gradient is not complete after one backward.
+            once = isinstance(self._objective, Transformer) and runs(self.model, Transformer.loss, Transformer.hidden)
+            exchange = self._updater.exchange if once else None
             passes = self._passes(loss, tally[:n_losses], len(batch[0]), exchange)
             step = partial(_step, passes, self._updater, tally, self.optimizer, self.clip_norm)
             self._prepared = key, self.model.backend.repeatable(checked_once(step)), tally[:n_losses]
@@ -253,7 +262,7 @@ class Trainer:
                     if objective is model:
                         found = total_loss(model, own[0], own[1], pager=pager)[0]
                     else:
-                        found = objective.total(own, size, pager)[0]
+                        found = objective.total(own, size, pager)
                     totals.append(found if rows else 0.0)
 
         if self._paged:

@@ -5,7 +5,7 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
@@ -20,6 +20,8 @@ LLM_C_TYPES, LLM_C_HEADER_BYTES = {20240520: "<u2", 20240801: "<u4"}, 1024
 """By the number that a file of llm.c starts with. Others, such as nanoGPT's, have no header."""
 N_PEEKED, CHUNK = 1000, 1 << 22
 FILE_NAME = re.compile(r"\S*[/\\]\S*|\S+\.\w{1,8}|.{1,255}\.(txt|jsonl?|parquet|csv|md|gz|npy|bin)")
+FEW, SHORT_NAME = 100, re.compile(rf"\S+|{FILE_NAME.pattern}")
+"""In a list of so few strings, any without a space is a name."""
 
 
 def sorted_out(data: Any) -> tuple[list[Any], Any]:
@@ -34,12 +36,14 @@ def sorted_out(data: Any) -> tuple[list[Any], Any]:
     first = list(islice(rest, N_PEEKED))
     items = chain(first, rest)
     if first and not isinstance(first[0], str | os.PathLike):
-        return [], np.asarray(list(items))
+        return [], np.concatenate([np.ravel(x) for x in items]) if np.ndim(first[0]) else np.asarray(list(items))
     if odd := [x for x in first if not isinstance(x, str | os.PathLike)]:
         raise ValueError(f"Each text or path must be a string, not {odd[0]!r}.")
     # Names of files that are missing must not be learnt as if they were the text.
     found = [not isinstance(x, str) or os.path.exists(x) for x in first]
-    if 2 * sum(found) >= len(first) or all(map(FILE_NAME.fullmatch, map(os.fspath, first))):
+    name = FILE_NAME if len(first) > FEW else SHORT_NAME
+    named = isinstance(data, Collection) and all(map(name.fullmatch, map(os.fspath, first)))
+    if named or 2 * sum(found) >= len(first):
         return list(items), None
     return [], items
 
@@ -91,9 +95,10 @@ def _mapped(file: Path, vocab_size: int) -> np.ndarray:
         data = np.memmap(file, np.uint8, "r")
         if dtype := LLM_C_TYPES.get(int.from_bytes(data[:4].tobytes(), "little")):
             return data[LLM_C_HEADER_BYTES:].view(dtype)
-        # Narrow ids that are read as wider ones are huge, so the widest type that fits the vocabulary is the file's.
+        # Narrow ids that are read as wider ones are huge, far past any that is merely wrong.
+        limit = max(vocab_size, min(vocab_size << 12, 1 << 24))
         wider = (data.view(dtype) for dtype in ("<u8", "<u4") if len(data) % np.dtype(dtype).itemsize == 0)
-        return next((ids for ids in wider if ids[:CHUNK].max() < vocab_size), data.view("<u2"))
+        return next((ids for ids in wider if ids[:CHUNK].max() < limit), data.view("<u2"))
     except (ValueError, EOFError) as error:
         raise ValueError(f"{file} is not a file of token ids ({error}).") from None
 
