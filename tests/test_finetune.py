@@ -265,8 +265,8 @@ def test_mistakes_are_refused_before_training(run, corpus):
     for message, arguments in refusals.items():
         assert message in run("finetune", *arguments, code=1).err
     assert not Path("out").exists() and rb.load("base").adapter_config is None
-    with pytest.raises(ValueError, match="inference only"):
-        finetune(rb.load("base", quantize="int8"), data)
+    with pytest.raises(ValueError, match="trained whole"):
+        finetune(rb.load("base", quantize="int8"), data, lora=False)
     with pytest.raises(ValueError, match=r"'epoch'.*epochs"):
         finetune("base", data, epoch=2)
 

@@ -64,7 +64,7 @@ def test_what_a_quantized_model_cannot_do_is_refused(stored, tmp_path):
         model(stored, "numpy", quantize="int4")
     lm = model(stored, "numpy", quantize="int8")
     for refused in (lambda: lm.load_state_dict(stored), lambda: rb.Trainer(lm), lambda: lm.save(tmp_path / "model")):
-        with pytest.raises(ValueError, match="inference only"):
+        with pytest.raises(ValueError, match="without quantize"):
             refused()
     assert not (tmp_path / "model").exists()
 

@@ -102,7 +102,9 @@ def plan_memory(
     if (plan := best(world.size)).fits:
         return plan
     cures = ["a smaller model or --seq-len"]
-    if enough := next((n for n in PROCESS_COUNTS if n > world.size and best(n).fits), None):
+    least_bytes = 4 * sum(p.size for p in model.parameters().values() if p.trainable)  # in 16 bits, with gradients
+    fewest = max(world.size + 1, least_bytes / max(available, 1))
+    if enough := next((n for n in PROCESS_COUNTS if n >= fewest and best(n).fits), None):
         what = (
             "cards like this one" if backend.name in ("cuda", "cupy") else "processes that each have this much memory"
         )
@@ -165,7 +167,10 @@ class _Count:
             weights += sum(2 * p.size for p in parameters if takes_float8(p))
 
         paged_spans = [span for layout in layouts for span in layout.spans]
-        own = max(sum(s.stop - s.start for s in paged_spans if s.owner == rank) for rank in range(n_processes))
+        owned = [0] * n_processes
+        for span in paged_spans:
+            owned[span.owner] += span.stop - span.start
+        own = max(owned)
         self.fixed = {
             "weights": weights + (own if self.sharded else sum(layout.size for layout in layouts)) * state.itemsize,
             "gradients": flat.size * wide.itemsize + own * state.itemsize,

@@ -10,6 +10,9 @@ from ..models.transformer import Layers
 from ..nn import Module, Parameter
 from .flat_buffers import ALIGNMENT, STACK_ELEMENTS, Layout, Matrix, Span
 
+MAX_PIECES = 64
+"""Of one of AdamW's spans, so that a model of an absurd size is planned, and refused, at once."""
+
 
 @dataclass(eq=False)
 class Unit:
@@ -62,8 +65,9 @@ def _pieces(span: Span) -> Iterator[Span]:
     if group:
         yield Span(span.owner, start, span.stop, tuple(group))
         return
-    for start in range(span.start, span.stop, STACK_ELEMENTS):
-        yield Span(span.owner, start, min(start + STACK_ELEMENTS, span.stop))
+    size = STACK_ELEMENTS * -(-(span.stop - span.start) // (MAX_PIECES * STACK_ELEMENTS))
+    for start in range(span.start, span.stop, size):
+        yield Span(span.owner, start, min(start + size, span.stop))
 
 
 def distinct(stages: list[Unit | None]) -> list[Unit]:

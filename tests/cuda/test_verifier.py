@@ -155,6 +155,7 @@ def test_every_kernel_is_verified_and_no_right_one_is_rejected(simulate, precisi
         lm.tokenizer = model(SHALLOW, "numpy").tokenizer
         lm.generate("ab", 2, top_p=0.9)
     rb.Trainer(rb.TransformerLm(replace(SHALLOW, d_ff=48, qk_norm=True), backend, precision)).step(*batch(0))
+    rb.Trainer(rb.TransformerLm(SHALLOW, backend, "bfloat16"), state="bfloat16").step(*batch(0))
     lm = rb.TransformerLm(SHALLOW, backend, precision)
     lm.add_adapter(rank=2)
     rb.Trainer(lm).step(*miniature.batch(SHALLOW, 2, packed=True))
