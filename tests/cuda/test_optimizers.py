@@ -61,7 +61,8 @@ def test_several_cards_without_nccl_get_the_install_line(simulate, monkeypatch):
 def test_the_simulated_nccl_has_the_real_names_arguments_and_constants():
     if not (real := collectives.import_nccl()):
         pytest.skip("NCCL is not installed")
-    assert {FLOAT32: real.NCCL_FLOAT32, FLOAT64: real.NCCL_FLOAT64} == collectives.NCCL_TYPES
+    real_types = {FLOAT32: real.NCCL_FLOAT32, FLOAT64: real.NCCL_FLOAT64, BFLOAT16: real.NCCL_BFLOAT16}
+    assert real_types == collectives.NCCL_TYPES
     assert {code: np.dtype(kind) for code, kind in nccl.TYPES.items()} == {
         v: k for k, v in collectives.NCCL_TYPES.items()
     }
