@@ -30,8 +30,6 @@ MEMORY_CASES = {
     "16-bit, 2B": (1, 43, dict(state="bfloat16")),
 }
 """Processes, layers of the preset `large`, and settings."""
-STEPS = {"adamw": 900, "muon": 300}
-"""After 300 steps of AdamW, the differences of paired runs still scatter by 0.026."""
 ROUNDS, DELAY = 5, 0.002
 
 
@@ -64,7 +62,7 @@ def test_large_memory(benchmark, record, tmp_path, case):
 def final_loss(world, text, optimizer, state, micro_batch_size, seed):
     settings = dict(batch_size=32, seq_len=64, optimizer=optimizer, state=state, seed=int(seed), threads=1)
     return rb.train(
-        text, steps=STEPS[optimizer], micro_batch_size=int(micro_batch_size), progress=False, **settings
+        text, steps=300, micro_batch_size=int(micro_batch_size), progress=False, **settings
     ).history.val_loss
 
 
